@@ -1,0 +1,82 @@
+"""The files that XLA writes under `xla_dump_to`."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from perflab.errors import InputError
+from perflab.hlo import reading
+
+MAX_CHARACTERS = 500_000_000
+_STAGE_FILE = re.compile(
+    r"(?P<program>(?:\d+\.)?module_\d+\..*?)\."
+    r"(?:\d{4,}\.(?P<pipeline>.+?)\.after_(?P<pass>.+?)\.before_.+"
+    r"|(?P<before>before_optimizations)|(?:sm_[\d.]+[a-z]?_|gfx\w+?_)?(?:[a-z]+_)?after_optimizations)"
+    r"\.(?:txt|hlo)(?:\.gz)?"
+)
+
+
+@dataclass(frozen=True)
+class Program:
+    """The HLO files of one compilation."""
+
+    name: str
+    unoptimized: Path | None
+    passes: Sequence[tuple[str, Path]]  # the pass that had just run, and its result
+    optimized: Path | None
+
+    @property
+    def latest(self) -> Path:
+        """The optimized program, or the last stage that a cut-off compilation reached."""
+        stages = [self.unoptimized, *(path for _, path in self.passes), self.optimized]
+        return [path for path in stages if path][-1]
+
+
+def programs(folder: Path) -> list[Program]:
+    """The compilations in a dump folder, in order."""
+    found: dict[str, list[re.Match[str]]] = {}
+    try:
+        names = sorted(path.name for path in folder.iterdir())
+    except OSError as error:
+        raise InputError(f"Cannot read {folder}: {error.strerror}.") from None
+    for match in filter(None, map(_STAGE_FILE.fullmatch, names)):
+        found.setdefault(match["program"], []).append(match)
+    if not found:
+        raise InputError(
+            f"{folder} holds no HLO dump, such as module_0000.jit_f.before_optimizations.txt. "
+            "Make one with perflab.hlo.dump(fn, *args, to=folder), or name an HLO file."
+        )
+    return [
+        Program(
+            name,
+            next((folder / m[0] for m in files if m["before"]), None),
+            [(f"{m['pipeline']}/{m['pass']}", folder / m[0]) for m in files if m["pass"]],
+            next((folder / m[0] for m in files if not m["before"] and not m["pass"]), None),
+        )
+        for name, files in found.items()
+    ]
+
+
+def names_a_path(text: str) -> bool:
+    return bool(text) and len(text) < 4096 and "\n" not in text and os.path.lexists(text)
+
+
+def main_file(path: str | os.PathLike[str]) -> Path:
+    """A file itself, or a dump folder's largest program: the rest are mostly JAX's own helpers."""
+    if not (path := Path(path)).is_dir():
+        return path
+    latest = [program.latest for program in programs(path)]
+    return max(reversed(latest), key=lambda file: file.stat().st_size)
+
+
+def read_text(path: Path) -> str:
+    blocks, size = [], 0
+    for block in reading.read_file(path):
+        if not size and "HloModule" not in block and len(block) > 10_000:
+            return block  # not HLO, as the parser will say: spare it the rest
+        blocks.append(block)
+        if (size := size + len(block)) > MAX_CHARACTERS:
+            raise InputError(f"{path} is over the limit of {MAX_CHARACTERS:,} characters.")
+    return "".join(blocks)

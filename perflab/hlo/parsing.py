@@ -1,0 +1,144 @@
+"""Read a whole HLO module from text."""
+
+import graphlib
+import os
+import re
+from typing import NoReturn
+
+from perflab.errors import InputError
+from perflab.hlo import folders
+from perflab.hlo.instructions import Instruction, read_attributes, read_instruction
+from perflab.hlo.modules import Computation, Module, shorten
+from perflab.hlo.sources import TABLES, FrameTables
+from perflab.hlo.syntax import GROUP, NAME, SPACE, STRING
+
+_SPACE = re.compile(SPACE)
+_HEADER = re.compile(r"HloModule[ \t]++([^\s,]++)")
+_TABLE = re.compile(rf"({'|'.join(TABLES)})[ \t]*+\n")
+_ROW = re.compile(rf"\s*+([0-9]{{1,18}})[ \t]++({STRING}|\{{[^{{}}\n]*+\}})")
+_OPENING = re.compile(
+    rf"(ENTRY\s++)?%?({NAME})\s*+"
+    rf"(?:{GROUP}\s*+->\s*+[a-z0-9]*+{GROUP}(?:\{{[0-9,]*+(?::[^{{}}\n]*+)?\}})?\s*+)?\{{"
+)
+_FENCE = re.compile(r"^(?:```|~~~)[\w`~]*+[ \t]*+$", re.MULTILINE)
+
+
+def parse(text: str | os.PathLike[str]) -> Module:
+    """Read HLO text, or the file or dump folder that a `Path` names.
+
+    >>> module = parse('''HloModule m
+    ... ENTRY main {
+    ...   a = f32[8,8] parameter(0)
+    ...   ROOT b = f32[8,8] dot(a, a), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+    ... }''')
+    >>> module.op_counts["dot"], module.flops
+    (1, 1024)
+    """
+    if isinstance(text, os.PathLike) or (isinstance(text, str) and folders.names_a_path(text)):
+        path = folders.main_file(text)
+        return _Parser(folders.read_text(path), f"{path}, ").module()
+    if not isinstance(text, str):
+        raise InputError(
+            f"parse takes HLO text or a path, not {type(text).__name__}. For a compiled function, "
+            "call parse(compiled.as_text()); for any other, call dump(fn, *args)."
+        )
+    return _Parser(text, "").module()
+
+
+class _Parser:
+    def __init__(self, text: str, origin: str) -> None:
+        text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        self.text = _FENCE.sub("", text) if "```" in text or "~~~" in text else text
+        self.origin = origin
+        self.at = 0
+        self.frames = FrameTables()
+        self.starts: dict[Instruction, int] = {}
+
+    def module(self) -> Module:
+        if not (header := self.take(_HEADER)):
+            if "stablehlo." in self.text or "func.func" in self.text:
+                self.fail("this is StableHLO, not HLO. Use `lowered.compile().as_text()`")
+            self.fail("this is not HLO, which starts with `HloModule NAME`")
+        attributes, self.at = read_attributes(self.text, self.at)
+        computations: dict[str, Computation] = {}
+        entry = None
+        while self.skip_space():
+            if table := self.take(_TABLE):
+                while row := self.take(_ROW):
+                    self.frames.rows[table[1]][int(row[1])] = row[2]
+            elif _HEADER.match(self.text, self.at):
+                self.fail("a second module starts here. Give one module at a time")
+            elif opening := self.take(_OPENING):
+                if opening[2] in computations:
+                    self.fail(f"computation {opening[2]} is defined twice")
+                computations[opening[2]] = self.computation(opening[2])
+                entry = computations[opening[2]] if opening[1] else entry
+            else:
+                self.fail("expected a computation, such as `ENTRY %main {`")
+        if entry is None:
+            self.fail("there is no ENTRY computation")
+        return Module(header[1], attributes, self.callees_first(computations), entry, self.text)
+
+    def computation(self, name: str) -> Computation:
+        instructions: dict[str, Instruction] = {}
+        while self.skip_space() != "}":
+            try:
+                op, end = read_instruction(self.text, self.at, self.frames)
+            except ValueError as error:
+                self.fail(f"{error}, or the `}}` that closes {name}")
+            if not op.name or op.name in instructions:
+                self.fail("each instruction needs a name of its own")
+            op.computation = name
+            instructions[op.name] = op
+            self.starts[op], self.at = self.at, end
+        if not instructions:
+            self.fail(f"computation {name} is empty")
+        _, self.at = read_attributes(self.text, self.at + 1)
+        for op in instructions.values():
+            try:
+                op.operand_shapes = tuple([instructions[each].shape for each in op.operands])
+            except KeyError as error:
+                self.fail(f"operand {error} is not defined in {name}", self.starts[op])
+        last = next(reversed(instructions.values()))
+        root = next((op for op in instructions.values() if op.is_root), last)
+        root.is_root = True
+        return Computation(name, instructions, root)
+
+    def callees_first(self, computations: dict[str, Computation]) -> dict[str, Computation]:
+        callees: dict[str, list[str]] = {name: [] for name in computations}
+        for op, start in self.starts.items():
+            for name in op.called:
+                if name not in computations:
+                    self.fail(f"computation {name} is not defined. Is the text cut short?", start)
+                callees[op.computation].append(name)
+        try:
+            order = list(graphlib.TopologicalSorter(callees).static_order())
+        except graphlib.CycleError as error:
+            name = error.args[1][0]
+            self.fail(f"computation {name} calls itself", self.starts[computations[name].root])
+        return {name: computations[name] for name in order}
+
+    def skip_space(self) -> str:
+        """Move to the next token, and give its first character."""
+        if space := _SPACE.match(self.text, self.at):
+            self.at = space.end()
+        return self.text[self.at : self.at + 1]
+
+    def take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        self.skip_space()
+        if match := pattern.match(self.text, self.at):
+            self.at = match.end()
+        return match
+
+    def fail(self, problem: str, at: int | None = None) -> NoReturn:
+        last = len(self.text.rstrip())
+        at = min(self.at if at is None else at, last)
+        line = self.text.count("\n", 0, at) + 1
+        message = (
+            f"{self.origin}line {line}: {problem.rstrip('?')}{'?' if problem[-1] == '?' else '.'}"
+        )
+        if found := self.text[at : at + 80].partition("\n")[0]:
+            message += f" Found: {shorten(found, 60)!r}."
+        if self.text.find("\n", at, last) < 0 and _HEADER.search(self.text, 0, at):
+            message += " The text ends here, so it seems to be cut short."
+        raise InputError(message) from None
