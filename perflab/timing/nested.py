@@ -211,9 +211,9 @@ def _marker(clock: Clock) -> Callable[[], Any]:
 
 def _wait_for_jax(value: object) -> None:
     """Events already cover torch's work. JAX has its own stream, so the host must wait for it."""
-    for leaf in waiting.leaves(value):
-        if hasattr(leaf, "block_until_ready"):
-            waiting.wait(leaf)
+    for array in waiting.arrays(value):
+        if waiting.framework(array) == "jax" and not array.is_deleted():
+            array.block_until_ready()
 
 
 def _misuse(problem: str) -> InputError:
