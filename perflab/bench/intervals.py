@@ -1,0 +1,86 @@
+"""Intervals for the ratio of a region's new time to its old one.
+
+Samples from one process share its memory layout and its moment on the machine, so they agree
+with each other better than with a rerun. The unit of evidence is therefore never the sample.
+"""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist, fmean, median, variance
+
+from perflab.bench.results import Process, RegionPath, Result
+from perflab.timing.statistics import CONFIDENCE, Ratio, verdict
+
+MARGIN = 0.02
+DRIFT = 0.10
+
+_TICK_S = 1e-9  # stands in for a time of zero, which has no logarithm
+_Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+
+
+def _from_logs(*logs: float) -> Ratio:
+    value, low, high = (math.exp(log) if log < 700 else math.inf for log in logs)
+    return Ratio(value, low, high, verdict(low, high, MARGIN))
+
+
+def _log_median(samples_s: Sequence[float]) -> float:
+    return math.log(max(median(samples_s), _TICK_S))
+
+
+def paired(old: Result, new: Result, path: RegionPath) -> Ratio:
+    """Student's interval over pairs of processes that took turns, so that drift cancels."""
+    from scipy.special import stdtrit
+
+    logs = []
+    for before, after in zip(old.processes, new.processes, strict=False):
+        rounds = zip(before.rounds_s(path), after.rounds_s(path), strict=False)
+        if steps := [_log_median(b) - _log_median(a) for a, b in rounds if a and b]:
+            logs.append(median(steps))
+    if len(logs) < 2:
+        return Ratio(separate([old], [new], path, drift=0).value, 0.0, math.inf, "inconclusive")
+    # Each chance to stop early gets an equal share of the error rate (Bonferroni).
+    error_rate = (1 - CONFIDENCE) / (new.pairing.looks if new.pairing else 1)
+    half = stdtrit(len(logs) - 1, 1 - error_rate / 2) * math.sqrt(variance(logs) / len(logs))
+    centre = fmean(logs)
+    return _from_logs(centre, centre - half, centre + half)
+
+
+def separate(
+    old: Sequence[Result], new: Sequence[Result], path: RegionPath, *, drift: float
+) -> Ratio:
+    """An interval for runs made at different times.
+
+    To the spread that the runs show, it adds what they cannot show: `drift` on both sides, and
+    on one side the change in the machine's own speed.
+    """
+    (before, old_variance), (after, new_variance) = _level(old, path), _level(new, path)
+    centre = after - before
+    half = _Z * math.sqrt(old_variance + new_variance) + math.log1p(drift)
+    machine = math.log(machine_ratio(old, new))
+    return _from_logs(centre, centre - half - max(machine, 0), centre + half - min(machine, 0))
+
+
+def _level(runs: Sequence[Result], path: RegionPath) -> tuple[float, float]:
+    """The mean log time of some runs, and the variance of that mean."""
+    by_run = [[p for p in run.processes if p.rounds_s(path)] for run in runs]
+    levels, variances = zip(*(_run_level(ps, path) for ps in by_run if ps), strict=True)
+    between = variance(levels) if len(levels) > 1 else 0.0
+    return fmean(levels), max(between, fmean(variances)) / len(levels)
+
+
+def _run_level(processes: Sequence[Process], path: RegionPath) -> tuple[float, float]:
+    levels = [_log_median(process.samples_s(path)) for process in processes]
+    rounds = [_log_median(part) for p in processes for part in p.rounds_s(path) if part]
+    if len(rounds) < 2:
+        return levels[0], math.inf  # one sample says nothing of its own spread
+    between = variance(levels) / len(levels) if len(levels) > 1 else 0.0
+    return fmean(levels), max(between, variance(rounds) / len(rounds))
+
+
+def machine_ratio(old: Sequence[Result], new: Sequence[Result]) -> float:
+    """How much longer a fixed loop took during the new runs than during the old ones."""
+    before, after = (
+        [p.yardstick_s for run in runs for p in run.processes if (p.yardstick_s or 0) > 0]
+        for runs in (old, new)
+    )
+    return fmean(filter(None, after)) / fmean(filter(None, before)) if before and after else 1.0

@@ -1,0 +1,273 @@
+"""Running benchmarks, and storing each result as soon as it is there."""
+
+import inspect
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from perflab import environment
+from perflab.bench import files, git, importing, registry
+from perflab.bench.options import Options, find_device
+from perflab.bench.processes import Failure, Worker
+from perflab.bench.results import Git, Pairing, Process, Result, Run, Samples
+from perflab.bench.sampling import Sampler
+from perflab.bench.worker import describe
+from perflab.errors import InputError
+
+BUILT_IN = Path(__file__).with_name("builtin.py")
+PROCESSES = 3
+BUDGET_S = 1.0
+_ROUNDS, _LEAST_ROUNDS = 10, 3
+
+Source = registry.Setup | str | os.PathLike[str]
+Measured = dict[str, Any]  # what `Sampler.finish` returns
+
+
+@dataclass(frozen=True)
+class Target:
+    """A benchmark, and where its code is."""
+
+    summary: Mapping[str, Any]
+    source: registry.Benchmark | Path
+    tree: Path | None
+
+    @property
+    def name(self) -> str:
+        return self.summary["name"]
+
+
+def run(
+    *sources: Source,
+    names: Sequence[str] = (),
+    device: str = "auto",
+    batch_size: int | Sequence[int] | None = None,
+    batch_scales: Mapping[str, float] | None = None,
+    forward_only: bool = False,
+    iterations: int | None = None,
+    budget_s: float | None = None,
+    processes: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+) -> Run:
+    """Run tagged functions in this process, and benchmark files in processes of their own.
+
+    With no source, the built-in benchmarks run. Results are stored only if `out` names a folder.
+
+    >>> @registry.benchmark(batch_size=1000)
+    ... def total(batch_size):
+    ...     return lambda: sum(range(batch_size))
+    >>> [result] = run(total, device="cpu", iterations=5).results
+    >>> result.parameters, len(result.samples_s())
+    ({'batch_size': 1000}, 5)
+    """
+    options = Options(
+        device=find_device(device),
+        batch_sizes=_listed(batch_size),
+        batch_scales=batch_scales or {},
+        forward_only=forward_only,
+        iterations=iterations,
+        budget_s=budget_s,
+        processes=processes,
+        out=None if out is None else Path(out),
+    )
+    targets, failures = discover(sources, _listed(names), options)
+    parts = [Run(failures=failures), *run_each(targets, options)]
+    return Run(*(sum((getattr(part, field) for part in parts), ()) for field in vars(Run())))
+
+
+def _listed(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return [value] if isinstance(value, str | int | float) else list(value)
+
+
+def discover(
+    sources: Sequence[Source],
+    patterns: Sequence[str],
+    options: Options,
+    *,
+    tree_first: bool = False,
+) -> tuple[list[Target], tuple[str, ...]]:
+    """The chosen benchmarks, and a failure for each file that cannot be imported."""
+    if options.repo and not git.root(options.repo):
+        raise InputError(f"{options.repo} is not in a git repository.")
+    targets, failures = [], []
+    for source in dict.fromkeys(sources or [BUILT_IN]):
+        if not isinstance(source, str | os.PathLike):
+            entry = registry.Benchmark.of(source)
+            targets.append(Target(entry.summary(), entry, _tree(_home(source), options)))
+            continue
+        if not (file := Path(source).resolve()).is_file():
+            raise InputError(f"{source} is not a file. Name a Python file that holds benchmarks.")
+        tree = _tree(file.parent, options)
+        try:
+            with Worker(device=options.device.kind, timeout_s=options.timeout_s) as worker:
+                summaries = worker.ask("load", file, tree, tree if tree_first else None)
+        except Failure as failure:
+            failures.append(f"{source} cannot be imported.\n{failure}")
+            continue
+        if not summaries:
+            raise InputError(f"{source} has no benchmarks. Add one:\n{registry.RIGHT_USE}")
+        targets += [Target(summary, file, tree) for summary in summaries]
+    if not targets:
+        raise InputError("\n".join(failures))
+    names = [target.name for target in targets]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"Two benchmarks are named {twice[0]!r}. Rename one, or run them apart.")
+    try:
+        chosen = registry.select(names, patterns)
+    except InputError as error:
+        raise InputError("\n".join([str(error), *failures])) from None
+    return [target for target in targets if target.name in chosen], tuple(failures)
+
+
+def _home(setup: registry.Setup) -> Path:
+    with suppress(AttributeError, OSError):
+        file = Path(inspect.unwrap(setup).__code__.co_filename)
+        if file.is_file():
+            return file.resolve().parent
+    return Path.cwd()  # a notebook's cell has no file
+
+
+def _tree(folder: Path, options: Options) -> Path | None:
+    # A library in a project's .venv is not at that project's commit.
+    if options.repo or not importing.is_installed(folder):
+        return git.root(options.repo or folder)
+    return None
+
+
+def commit_of(tree: Path | None) -> Git | None:
+    if not tree or not (sha := git.resolve(tree, "HEAD")):
+        return None
+    return Git(sha, any(not files.NAME_ENDING.search(name) for name in git.changed_files(tree)))
+
+
+def cases(targets: Sequence[Target], options: Options) -> tuple[list[tuple[Target, Any]], Run]:
+    """Each benchmark with each of its batch sizes, and what there is to say about them."""
+    if options.out:
+        files.prepare(options.out)
+    notes: list[str] = []
+    found = [(t, offered) for t in targets for offered in options.offers(t.summary, notes)]
+    if not found:
+        raise InputError("\n".join(["There is nothing to run.", *notes]))
+    return found, Run(notes=tuple(dict.fromkeys(notes)))
+
+
+def run_each(targets: Sequence[Target], options: Options) -> Iterator[Run]:
+    planned, remarks = cases(targets, options)
+    yield remarks
+    for target, offered in planned:
+        commit = commit_of(target.tree)
+        try:
+            measured = _measure(target, offered, options)
+            result = assemble(target.name, measured, options, commit)
+        except Failure as failure:
+            yield failed(target, offered, failure)
+        else:
+            yield store([result], options, remarks_on(target, measured[0], options))
+
+
+def failed(target: Target, offered: Mapping[str, Any], failure: Failure) -> Run:
+    batch = f" at batch size {offered['batch_size']}" if target.summary["batch_size"]["cpu"] else ""
+    return Run(failures=(f"{target.name} failed{batch}.\n{failure}",))
+
+
+def _measure(target: Target, offered: dict[str, Any], options: Options) -> list[Measured]:
+    if isinstance(target.source, registry.Benchmark):
+        try:
+            sampler = Sampler(target.source, offered)
+            return [_sample(lambda method, *args: getattr(sampler, method)(*args), options)]
+        except Exception as error:
+            raise Failure(describe(error)) from error
+    measured = []
+    for _ in range(options.processes or PROCESSES):
+        with Worker(device=options.device.kind, timeout_s=options.timeout_s) as worker:
+            worker.ask("load", target.source, target.tree, None)
+            worker.ask("start", target.name, offered)
+            measured.append(_sample(worker.ask, options))
+    return measured
+
+
+def _sample(ask: Callable[..., Any], options: Options) -> Measured:
+    budget_s = options.budget_s or BUDGET_S
+    for calls in rounds(options.iterations, budget_s, most=_ROUNDS):
+        ask("round", budget_s / _ROUNDS, calls)
+        ask("yardstick")
+    return ask("finish")
+
+
+def rounds(iterations: int | None, budget_s: float, *, most: int) -> Iterator[int | None]:
+    """The calls to make in each round: an even share of `iterations`, or None to go by time.
+
+    >>> list(rounds(7, 1.0, most=3))
+    [3, 2, 2]
+    """
+    if iterations:
+        yield from (len(range(first, iterations, most)) for first in range(min(iterations, most)))
+        return
+    deadline = time.perf_counter() + budget_s
+    for done in range(most):
+        if done < _LEAST_ROUNDS or time.perf_counter() < deadline:
+            yield None
+
+
+def assemble(
+    name: str,
+    measured: Sequence[Measured],
+    options: Options,
+    commit: Git | None,
+    pairing: Pairing | None = None,
+) -> Result:
+    first = measured[0]
+    if any(other["parameters"] != first["parameters"] for other in measured):
+        raise Failure("Its parameters differ from one process to the next. Give them fixed values.")
+    if len({other.get("code_digest") for other in measured}) > 1:
+        raise Failure("Its code changed while it ran. Run it again.")
+    fields = ("first_call_s", "yardstick_s", "peak_host_bytes", "peak_device_bytes")
+    return Result(
+        benchmark=name,
+        created=datetime.now(UTC).isoformat(timespec="microseconds"),
+        parameters=first["parameters"],
+        device=options.device,
+        clock=first["clock"],
+        threads=first["threads"],
+        versions=first.get("libraries", {}) | environment.versions(),
+        git=commit,
+        code_digest=first.get("code_digest"),
+        pairing=pairing,
+        processes=tuple(
+            Process(
+                regions=tuple(Samples(*region) for region in one["regions"].items()),
+                **{field: one[field] for field in fields},
+            )
+            for one in measured
+        ),
+    )
+
+
+def remarks_on(target: Target, measured: Measured, options: Options) -> list[str]:
+    notes = [
+        f"Warning: {package} was imported from an installed copy, not from the repository, so "
+        "the commit may not describe it. Install it with `pip install -e`."
+        for package in measured.get("installed_twins", ())
+    ]
+    if options.forward_only and ("backward",) in measured["regions"]:
+        notes.append(f"Warning: {target.name} ran backward too. Have it obey `forward_only`.")
+    if options.device.kind == "cuda" and not measured["peak_device_bytes"]:
+        notes.append(f"Warning: {target.name} put nothing on the GPU through torch or JAX.")
+    return notes
+
+
+def store(results: Sequence[Result], options: Options, notes: Sequence[str]) -> Run:
+    paths, failures = [], []
+    for result in results:
+        try:
+            if options.out:
+                paths.append(files.write(result, options.out))
+        except OSError as error:
+            failures.append(f"Cannot store {result.benchmark} in {options.out}: {error.strerror}.")
+    return Run(tuple(results), tuple(paths), tuple(failures), tuple(notes))

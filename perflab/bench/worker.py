@@ -1,0 +1,88 @@
+"""The process in which a benchmark file is imported and run. `processes.py` starts it."""
+
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from perflab.bench import importing, registry
+from perflab.bench.sampling import Sampler
+
+
+class Service:
+    """What the parent may ask for. Arguments and answers are plain data."""
+
+    def load(self, file: Path, tree: Path | None, code: Path | None) -> list[dict[str, Any]]:
+        """Import a file. `code` is the tree whose packages must win over installed copies."""
+        importing.write_no_bytecode()
+        if tree and code and code != tree:
+            importing.Redirect(tree, code).install()
+        if code:
+            sys.path[:0] = map(str, importing.package_roots(code))
+        elif tree:
+            sys.path += map(str, importing.package_roots(tree))
+        self._file, self._tree, self._code = file, tree, code or tree
+        self._benchmarks = registry.collect(importing.load(file))
+        return [entry.summary() for entry in self._benchmarks.values()]
+
+    def start(self, name: str, offered: dict[str, Any]) -> None:
+        self._sampler = Sampler(self._benchmarks[name], offered)
+
+    def round(self, seconds: float, calls: int | None) -> None:
+        self._sampler.round(seconds, calls)
+
+    def yardstick(self) -> None:
+        self._sampler.yardstick()
+
+    def finish(self) -> dict[str, Any]:
+        return self._sampler.finish() | {
+            "code_digest": importing.code_digest(),
+            "libraries": importing.library_versions(),
+            "installed_twins": importing.installed_twins(self._tree) if self._tree else [],
+            "imports_the_tree": importing.imports_from(self._code, besides=self._file),
+        }
+
+
+def serve(channel: int, lifeline: int) -> None:
+    faulthandler.enable()
+    for descriptor in (channel, lifeline):
+        os.set_inheritable(descriptor, False)
+    threading.Thread(target=_die_with_parent, args=(lifeline,), daemon=True).start()
+    connection, service = Connection(channel), Service()
+    while True:
+        try:
+            method, arguments = connection.recv()
+        except EOFError:
+            return
+        try:
+            answer = (True, getattr(service, method)(*arguments))
+        except BaseException as error:  # sys.exit in a benchmark is a failure like any other
+            answer = (False, describe(error))
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()  # this process ends by a kill
+        connection.send(answer)
+
+
+def _die_with_parent(lifeline: int) -> None:
+    os.read(lifeline, 1)  # returns when the parent is gone, however it went
+    os.killpg(0, signal.SIGKILL)
+
+
+def describe(error: BaseException) -> str:
+    """A traceback without the runner's own frames."""
+    report = traceback.TracebackException.from_exception(error)
+    runner = {str(Path(__file__).with_name(f"{name}.py")) for name in _RUNNER}
+    report.stack[:] = [
+        frame
+        for frame in report.stack
+        if frame.filename not in runner and not frame.filename.startswith("<frozen")
+    ]
+    return "".join(report.format()).rstrip()
+
+
+_RUNNER = ("importing", "registry", "runner", "sampling", "worker")
