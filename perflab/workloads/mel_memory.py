@@ -1,0 +1,55 @@
+"""The working memory of a log-mel contender: its peak, less its input and its output."""
+
+import json
+import resource
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+import torch
+
+from perflab.workloads import audio, mel_peers
+
+
+def working_bytes(
+    contender: str, lengths_s: Sequence[int], *, n_mels: int = 80, device: str = "cpu"
+) -> dict[int, int]:
+    """For each length of audio: resident memory on a CPU, or torch's allocations on a GPU.
+
+    It runs in a new process, because a peak of resident memory cannot be lowered again and an
+    allocator reuses what earlier work has freed.
+    """
+    lengths_s = sorted(lengths_s)
+    request = json.dumps([contender, lengths_s, n_mels, device])
+    done = subprocess.run([sys.executable, "-m", __name__, request], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"Measuring {contender} ended with {done.returncode}:\n{done.stderr}")
+    return dict(zip(lengths_s, json.loads(done.stdout.splitlines()[-1]), strict=True))
+
+
+def _measure(contender: str, lengths_s: list[int], n_mels: int, device: str) -> list[int]:
+    function = mel_peers.contenders(n_mels=n_mels, device=device)[contender]
+    speech = audio.speech()
+    function(audio.repeated(speech, 1))  # loads the libraries' code and starts their threads
+    on_gpu = device != "cpu"
+    before = torch.cuda.memory_allocated() if on_gpu else psutil.Process().memory_info().rss
+    sizes = []
+    for length_s in lengths_s:  # rising, so each peak replaces the one before
+        samples = audio.repeated(speech, length_s)
+        output_bytes = function(samples).nbytes
+        peak = torch.cuda.max_memory_allocated() if on_gpu else _peak_rss() - samples.nbytes
+        sizes.append(peak - before - output_bytes)
+        del samples
+    return sizes
+
+
+def _peak_rss() -> int:
+    if sys.platform == "linux":  # where getrusage would inherit the parent's peak
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+if __name__ == "__main__":
+    print(json.dumps(_measure(*json.loads(sys.argv[1]))))
