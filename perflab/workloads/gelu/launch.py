@@ -1,0 +1,214 @@
+"""The Triton kernels' configs and arguments. Running, interpreting and compiling share them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from triton.testing import do_bench
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from perflab.errors import InputError
+from perflab.gpu import inspect_kernel
+from perflab.gpu.kernels import KernelReport
+from perflab.workloads.gelu import kernels
+from perflab.workloads.gelu.problem import FORMS
+
+# BM, BN, BK, warps, stages.
+REPORTED_TILES = [
+    (128, 128, 64, 4, 4),
+    (256, 128, 64, 8, 3),
+    (128, 256, 64, 8, 3),
+    (128, 128, 32, 4, 4),
+]
+# Few, since each takes seconds to compile. All fit the 99 KiB of shared memory on sm_89.
+TUNED_TILES = [(128, 256, 64, 8, 3), (128, 128, 64, 4, 3), (128, 128, 32, 4, 4), (64, 64, 64, 4, 4)]
+# For sm_90, each with the number of programs that an SM has room for.
+PERSISTENT_TILES = {(128, 256, 64, 8, 3): 1, (128, 128, 64, 8, 5): 1, (128, 128, 64, 4, 3): 2}
+# Which tuned forms are meant for which GPUs.
+TUNED_FORMS = {"sm_80": ["tiled"], "sm_89": ["tiled"], "sm_90": ["tiled", "persistent"]}
+
+Tile = tuple[int, int, int, int, int]
+
+
+def _config(tile: Tile, pre_hook: Any = None, **more: int) -> Any:
+    bm, bn, bk, warps, stages = tile
+    sizes = {"BM": bm, "BN": bn, "BK": bk, **more}
+    return triton.Config(sizes, num_warps=warps, num_stages=stages, pre_hook=pre_hook)
+
+
+def _misplaced_config(tile: Tile) -> Any:
+    """As reported: inside the dict, where Config's own defaults overwrite them."""
+    bm, bn, bk, warps, stages = tile
+    return triton.Config({"BM": bm, "BN": bn, "BK": bk, "num_warps": warps, "num_stages": stages})
+
+
+def _set_block_shapes(named: dict[str, Any]) -> None:
+    bm, bn, bk = named["BM"], named["BN"], named["BK"]
+    named["a"].block_shape = [bm, bk]
+    named["b"].block_shape = [bk, bn]
+    named["c"].block_shape = named["d"].block_shape = [bm, bn // 2]
+
+
+def _autotuned(kernel: Any, configs: list[Any], *key: str) -> Any:
+    return triton.autotune(configs, key=["M", "N", "K", "FORM", *key])(kernel)
+
+
+_AS_REPORTED = _autotuned(kernels.reported, [*map(_misplaced_config, REPORTED_TILES)], "LOOP")
+_AS_MEANT = _autotuned(kernels.reported, [*map(_config, REPORTED_TILES)], "LOOP")
+_TILED = _autotuned(kernels.tuned, [*map(_config, TUNED_TILES)])
+_PERSISTENT = _autotuned(
+    kernels.persistent,
+    [_config(tile, _set_block_shapes, PER_SM=count) for tile, count in PERSISTENT_TILES.items()],
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """One call of an autotuned kernel, not yet made."""
+
+    kernel: Any
+    grid: Callable[[dict[str, Any]], tuple[int]]
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
+    result: Tensor
+
+    def run(self) -> Tensor:
+        self.kernel[self.grid](*self.args, **self.keywords)
+        return self.result
+
+    def only(self, index: int) -> "Launch":
+        """The same call with one of the configs, so that nothing needs timing."""
+        kernel = _autotuned(self.kernel.fn, [self.kernel.configs[index]])
+        return Launch(kernel, self.grid, self.args, self.keywords, self.result)
+
+
+def reported(
+    a: Tensor, b: Tensor, c: Tensor, alpha: float, beta: float, form: str,
+    *, loop: str = "while", configs_as_meant: bool = False,
+) -> Launch:  # fmt: skip
+    """The report's call. Each keyword mends one of its two main flaws."""
+    m, n, k = _sizes(a, b, c, form)
+    d = torch.empty((m, n), dtype=c.dtype, device=c.device)
+    scales = [
+        torch.tensor([value], dtype=torch.float32, device=c.device) for value in (alpha, beta)
+    ]
+    args = (a.contiguous(), b.contiguous(), c.contiguous(), d, *scales, m, n, k)
+    kernel = _AS_MEANT if configs_as_meant else _AS_REPORTED
+    return Launch(kernel, partial(_a_program_a_tile, m, n), args, {"FORM": form, "LOOP": loop}, d)
+
+
+def tiled(a: Tensor, b: Tensor, c: Tensor, alpha: float, beta: float, form: str) -> Launch:
+    """The tuned kernel for any GPU from sm_80 on."""
+    matrices, (m, n, k), result = _prepare(a, b, c, form)
+    args = (*matrices, float(alpha), float(beta), m, n, k)
+    keywords = {"FORM": form, "WHOLE_K": k % 64 == 0}  # every BK divides 64
+    return Launch(_TILED, partial(_a_program_a_tile, m, n), args, keywords, result)
+
+
+def persistent(a: Tensor, b: Tensor, c: Tensor, alpha: float, beta: float, form: str) -> Launch:
+    """The tuned kernel's TMA form, for sm_90."""
+    matrices, (m, n, k), result = _prepare(a, b, c, form)
+    descriptors = [TensorDescriptor.from_tensor(matrix, [16, 16]) for matrix in matrices]
+    sms = _count_sms(c.device)
+
+    def grid(named: dict[str, Any]) -> tuple[int]:
+        return (min(sms * named["PER_SM"], *_a_program_a_tile(m, n, named)),)
+
+    args = (*descriptors, float(alpha), float(beta), m, n, k)
+    return Launch(_PERSISTENT, grid, args, {"FORM": form}, result)
+
+
+def tuned(a: Tensor, b: Tensor, c: Tensor, alpha: float, beta: float, form: str) -> Launch:
+    """Whichever tuned form is faster on this GPU for these sizes."""
+    return _faster_form(*_sizes(a, b, c, form), form, c.device)(a, b, c, alpha, beta, form)
+
+
+LAUNCHES: dict[str, Callable[..., Launch]] = {
+    "reported": reported,
+    "for loop": partial(reported, loop="for"),
+    "configs as meant": partial(reported, configs_as_meant=True),
+    "both mended": partial(reported, loop="for", configs_as_meant=True),
+    "tiled": tiled,
+    "persistent": persistent,
+    "tuned": tuned,
+}
+
+
+def run(name: str, *args: Any) -> Tensor:
+    return LAUNCHES[name](*args).run()
+
+
+def inspect(name: str, form: str, target: str, *, only: int | None = None) -> KernelReport:
+    """Compile a kernel as it is for the report's sizes, which all specialise alike."""
+    matrix = torch.empty((4096, 4096), dtype=torch.float16, device="meta")
+    call = LAUNCHES[name](matrix, matrix, matrix, 1.0, 1.0, form)
+    call = call if only is None else call.only(only)
+    return inspect_kernel(call.kernel, *call.args, target=target, **call.keywords)
+
+
+def target_of(device: torch.device | str) -> str:
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+
+
+@cache
+def _faster_form(m: int, n: int, k: int, form: str, device: torch.device) -> Callable[..., Launch]:
+    forms = [LAUNCHES[name] for name in TUNED_FORMS.get(target_of(device), ["tiled"])]
+    if len(forms) == 1:
+        return forms[0]
+    shapes = ((m, k), (k, n), (m, n))
+    a, b, c = (torch.randn(shape, dtype=torch.float16, device=device) for shape in shapes)
+    return min(forms, key=lambda f: do_bench(f(a, b, c, 1, 1, form).run, return_mode="median"))
+
+
+@cache
+def _count_sms(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 2  # the interpreter: few enough that each program takes several tiles
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def _a_program_a_tile(m: int, n: int, named: dict[str, Any]) -> tuple[int]:
+    # Not triton.cdiv, which costs microseconds a call on the host.
+    return (-(-m // named["BM"]) * -(-n // named["BN"]),)
+
+
+def _sizes(a: Tensor, b: Tensor, c: Tensor, form: str) -> tuple[int, int, int]:
+    """M, N and K. A kernel checks nothing, so a wrong shape would read out of bounds."""
+    if form not in FORMS:
+        raise InputError(f"Unknown GELU form {form!r}. Choose from {', '.join(FORMS)}.")
+    if not (a.dtype == b.dtype == c.dtype == torch.float16 and a.device == b.device == c.device):
+        raise InputError("A, B and C must be float16 tensors on one device.")
+    if a.ndim == b.ndim == 2:
+        (m, k), (rows, n) = a.shape, b.shape
+        if rows == k and c.shape == (m, n) and m and n and k:
+            return m, n, k
+    shapes = ", ".join(str(tuple(matrix.shape)) for matrix in (a, b, c))
+    raise InputError(f"A, B and C must be (M, K), (K, N) and (M, N), none empty, not {shapes}.")
+
+
+def _prepare(
+    a: Tensor, b: Tensor, c: Tensor, form: str
+) -> tuple[tuple[Tensor, ...], tuple[int, int, int], Tensor]:
+    """A, B, C and D with N and K padded to multiples of 16, those sizes, and D without padding.
+
+    Triton pipelines only loads that it can prove aligned, and TMA takes no others. Padding is
+    one pass over a matrix, and is skipped where the sizes already divide.
+    """
+    m, n, k = _sizes(a, b, c, form)
+    wide, deep = n + -n % 16, k + -k % 16
+    d = c.new_empty((m, wide))
+    matrices = (_aligned(a, m, deep), _aligned(b, deep, wide), _aligned(c, m, wide), d)
+    return matrices, (m, wide, deep), d if wide == n else d[:, :n]
+
+
+def _aligned(matrix: Tensor, rows: int, columns: int) -> Tensor:
+    fits = matrix.shape == (rows, columns) and matrix.stride() == (columns, 1)
+    if fits and matrix.data_ptr() % 16 == 0:
+        return matrix
+    padded = matrix.new_zeros((rows, columns))
+    padded[: matrix.shape[0], : matrix.shape[1]] = matrix
+    return padded
