@@ -1,0 +1,63 @@
+"""The `perflab` command. Each module here parses one command's arguments and prints."""
+
+import importlib
+import io
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+from typer.core import TyperCommand
+
+from perflab.display import printable
+from perflab.errors import InputError, MissingPackage, missing
+
+_COMMANDS = ("run", "report", "new", "alarms", "hlo", "bench", "diff", "env")
+
+
+class _Command(TyperCommand):
+    """Typer cannot declare a repeatable option that takes two values, as `-p KEY VALUE` does."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        for parameter in self.params:
+            if parameter.metavar == "KEY VALUE":
+                parameter.nargs = 2
+
+
+def _app() -> typer.Typer:
+    app = typer.Typer(
+        help="Is A really slower than B, why, and what fixes it?",
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    app.callback()(lambda: None)
+    for name in _COMMANDS:
+        if importlib.util.find_spec(f"perflab.cli.{name}"):
+            app.command(name, cls=_Command)(
+                getattr(importlib.import_module(f"perflab.cli.{name}"), name)
+            )
+    return app
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Return 0 if all is well, 1 if a notebook failed or a gate tripped, 2 for bad input."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # not every console can print "µs"
+            stream.reconfigure(errors="backslashreplace", line_buffering=True)
+    try:
+        _app()(args=argv, prog_name="perflab")
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    except ModuleNotFoundError as error:
+        return _refuse(missing(error))
+    except (InputError, MissingPackage, OSError) as error:
+        return _refuse(error)
+    return 0
+
+
+def _refuse(error: Exception) -> int:
+    print(f"perflab: {printable(str(error))}", file=sys.stderr)
+    return 2

@@ -1,0 +1,29 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from perflab.display import printable
+from perflab.errors import InputError
+
+
+def report(
+    folders: Annotated[list[Path], Argument(metavar="DIR...", help="Folders from `perflab run`.")],
+    out: Annotated[
+        Path | None, Option(help="A folder or an .html file. Default: a new folder under runs/.")
+    ] = None,
+) -> None:
+    """Put several runs side by side in one HTML report."""
+    from perflab.suite import report as reporting
+    from perflab.suite import runner, summary
+
+    folders = [path.parent if path.name == summary.FILE_NAME else path for path in folders]
+    for folder in folders:
+        summary.read(folder)  # a bad one should not leave an empty folder behind
+    out = out or runner.new_folder("report_")
+    path = out if out.suffix == ".html" else out / reporting.FILE_NAME
+    if path.exists():
+        raise InputError(f"{path} already exists. Give --out a new name.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    reporting.write(folders, path, replace=False)
+    print(printable(f"Report: {path}"))

@@ -1,0 +1,95 @@
+import math
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from perflab.display import printable
+from perflab.errors import InputError
+
+if TYPE_CHECKING:
+    from perflab.suite.summary import Outcome
+
+
+def run(
+    notebooks: Annotated[
+        list[str] | None, Argument(metavar="[NAME|PATH]...", help="Default: all that are built in.")
+    ] = None,
+    pairs: Annotated[
+        list[str] | None,
+        Option("-p", "--parameter", metavar="KEY VALUE", help="Repeatable."),
+    ] = None,
+    size: Annotated[
+        str | None, Option(help="quick or full. Default: quick on a CPU, full on a GPU.")
+    ] = None,
+    device: Annotated[
+        str | None, Option(help="cpu or cuda. Default: cuda if there is one.")
+    ] = None,
+    strict: Annotated[bool, Option("--strict", help="Fail if a claim is not reproduced.")] = False,
+    timeout: Annotated[float, Option(help="Seconds for each notebook.")] = 3600,
+    out: Annotated[Path | None, Option(help="Default: a new dated folder under runs/.")] = None,
+    sweep: Annotated[Path | None, Option(help="A YAML grid. The same --out resumes it.")] = None,
+    slurm: Annotated[bool, Option("--slurm", help="Send each run to Slurm as a job.")] = False,
+    partition: Annotated[str | None, Option(help="With --slurm.")] = None,
+    gpus: Annotated[int, Option(min=0, help="With --slurm: GPUs for each job.")] = 0,
+    constraint: Annotated[str | None, Option(help="With --slurm: node features.")] = None,
+    time_limit: Annotated[
+        int | None, Option(min=1, help="With --slurm: minutes. Default: the timeout plus 5.")
+    ] = None,
+    shared: Annotated[
+        bool, Option("--shared", help="With --slurm: let other jobs use the node.")
+    ] = False,
+) -> None:
+    """Execute notebooks, print their verdicts and write a report."""
+    from perflab.suite import grid, jobs, report, runner, summary
+    from perflab.suite import sweep as sweeping
+    from perflab.suite.slurm import Cluster
+
+    if not 0 < timeout < math.inf:
+        raise InputError(f"--timeout takes a number of seconds above zero, not {timeout}.")
+    launch: sweeping.Launcher = sweeping.one_at_a_time
+    if slurm:
+        minutes = time_limit or math.ceil(timeout / 60) + 5
+        cluster = Cluster(partition, gpus, constraint, minutes, exclusive=not shared)
+        cluster.check()
+        launch = cluster.launch
+    elif partition or gpus or constraint or time_limit or shared:
+        raise InputError(
+            "--partition, --gpus, --constraint, --time-limit and --shared need --slurm."
+        )
+
+    asked = grid.read(sweep) if sweep else grid.Grid([], {})
+    values = dict(asked.values)
+    for key, value in [*map(tuple, pairs or []), ("size", size), ("device", device)]:
+        if value is not None and values.setdefault(key, [value]) != [value]:
+            raise InputError(f"{key} is given twice, with different values.")
+    planned = jobs.plan(notebooks or asked.notebooks, values, here=not slurm)
+
+    folder = out or runner.new_folder()
+    if sweep or slurm:
+        _say(f"{len(planned)} runs. To resume, add: --out {shlex.quote(str(folder))}")
+        outcomes = sweeping.run(planned, folder, timeout, _say, launch)
+    else:
+        outcomes = runner.run(planned, folder, timeout, _say)
+
+    for outcome in outcomes:
+        _print_outcome(outcome)
+    _say(f"\nReport: {folder / report.FILE_NAME}")
+    if sweep or slurm:
+        _say(f"Table: {folder / sweeping.CSV_NAME}")
+    if not summary.passed(outcomes, strict=strict):
+        raise Exit(1)
+
+
+def _print_outcome(outcome: "Outcome") -> None:
+    took = f" in {outcome.duration_s:.0f} s" if outcome.duration_s else ""
+    _say(f"\n{outcome.title}: {outcome.status}{took}")
+    for claim in outcome.claims:
+        _say(f"  {claim.verdict:<14}  {claim.statement}")
+    if outcome.error:
+        _say(f"  {outcome.error}")
+
+
+def _say(text: str) -> None:
+    print(printable(text), flush=True)

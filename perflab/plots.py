@@ -1,0 +1,165 @@
+"""One look for every figure. Measured values are solid and quoted ones are hatched or dashed.
+
+In a notebook, end the cell with `plots.show()`.
+"""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from perflab.display import number, time_unit
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#8C6D31")
+GREY = "#777777"
+
+Point = float | tuple[float, float, float]  # a value, or (value, low, high)
+
+
+class Timed(Protocol):
+    @property
+    def median_s(self) -> float: ...
+    @property
+    def low_s(self) -> float: ...
+    @property
+    def high_s(self) -> float: ...
+
+
+def ms(timing: Timed) -> Point:
+    """A timing in milliseconds, with its interval."""
+    return timing.median_s * 1e3, timing.low_s * 1e3, timing.high_s * 1e3
+
+
+def rate(amount: float, timing: Timed) -> Point:
+    """An amount per second, with its interval."""
+    return amount / timing.median_s, amount / timing.high_s, amount / timing.low_s
+
+
+def panels(*titles: str, height: float = 3.2, share_y: bool = False) -> list[Axes]:
+    """A row of axes, one for each title. The white ground keeps it readable in a dark theme."""
+    width = 7.0 if len(titles) == 1 else 4.9 * len(titles)
+    _, grid = plt.subplots(
+        ncols=len(titles),
+        figsize=(width, height),
+        dpi=100,
+        facecolor="white",
+        layout="constrained",
+        sharey=share_y,
+        squeeze=False,
+    )
+    for ax, title in zip(grid[0], titles, strict=True):
+        wrapped = textwrap.fill(title, 70 if len(titles) == 1 else 44)
+        ax.set_title(_literal(wrapped), loc="left", fontsize=10, fontweight="bold")
+        ax.set_prop_cycle(color=COLOURS)
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.tick_params(labelsize=9)
+        ax.set_axisbelow(True)
+    return list(grid[0])
+
+
+def bars(ax: Axes, values: Mapping[str, Point], *, xlabel: str, quoted: bool = False) -> None:
+    """One labelled horizontal bar for each name, with its interval."""
+    middle, errors = _split(list(values.values()))
+    look: dict[str, Any] = {"color": COLOURS[0]}
+    if quoted:
+        look = {"color": "white", "edgecolor": GREY, "hatch": "///"}
+    rows = range(len(values))
+    drawn = ax.barh(rows, middle, 0.62, xerr=errors, capsize=2, **look)
+    ax.bar_label(drawn, [number(value) for value in middle], padding=4, fontsize=9)
+    _name_rows(ax, list(values), xlabel)
+
+
+def time_bars(ax: Axes, timings: Mapping[str, Timed]) -> None:
+    """Bars for `Comparison.timings`, in the unit that suits the slowest."""
+    factor, unit = time_unit(max(timing.median_s for timing in timings.values()))
+    values: dict[str, Point] = {
+        name: (t.median_s * factor, t.low_s * factor, t.high_s * factor)
+        for name, t in timings.items()
+    }
+    bars(ax, values, xlabel=f"{unit} per call (median, 99% interval)")
+
+
+def stacked_bars(ax: Axes, rows: Mapping[str, Mapping[str, float]], *, xlabel: str) -> None:
+    """One bar for each row, cut into its named parts."""
+    left = np.zeros(len(rows))
+    parts = dict.fromkeys(part for row in rows.values() for part in row)
+    for index, part in enumerate(parts):
+        widths = np.array([row.get(part, 0.0) for row in rows.values()])
+        colour = (*COLOURS, GREY)[index % (len(COLOURS) + 1)]
+        ax.barh(range(len(rows)), widths, 0.62, left, label=_literal(part), color=colour)
+        left += widths
+    for row, total in enumerate(left):
+        ax.annotate(number(total), (total, row), (4, 0), textcoords="offset points", va="center")
+    _name_rows(ax, list(rows), xlabel)
+    ax.set_xlim(0, 1.15 * left.max())
+    ax.legend(fontsize=8, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def lines(
+    ax: Axes,
+    series: Mapping[str, Mapping[Any, Point]],
+    *,
+    xlabel: str,
+    ylabel: str,
+    log_x: bool = True,
+    log_y: bool = True,
+    quoted: bool = False,
+) -> None:
+    """One line for each name, from a mapping of x to a point. `quoted` draws them dashed."""
+    for name, points in series.items():
+        middle, errors = _split(list(points.values()))
+        look: dict[str, Any] = {"linestyle": "--", "markerfacecolor": "white"} if quoted else {}
+        ax.errorbar(
+            list(points), middle, errors, marker="o", ms=4, capsize=2, label=_literal(name), **look
+        )
+    if log_x:
+        ax.set_xscale("log")
+        ticks = sorted({x for points in series.values() for x in points})
+        if len(ticks) <= 8:
+            ax.set_xticks(ticks)
+    if log_y:
+        ax.set_yscale("log")
+        low, high = ax.get_ylim()
+        ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+    for axis, is_log in ((ax.xaxis, log_x), (ax.yaxis, log_y)):
+        if is_log:
+            axis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
+            axis.set_minor_formatter(NullFormatter())
+            axis.set_tick_params(which="minor", length=0)
+    ax.set(xlabel=xlabel, ylabel=ylabel)
+    ax.grid(alpha=0.25)
+    ax.legend(fontsize=8, frameon=False)
+
+
+def reference_line(ax: Axes, y: float, label: str) -> None:
+    """A horizontal mark, such as a hardware limit."""
+    ax.axhline(y, color=GREY, linestyle=":", label=_literal(label))
+    ax.legend(fontsize=8, frameon=False)
+
+
+def show() -> None:
+    plt.show()
+
+
+def _split(points: Sequence[Point]) -> tuple[np.ndarray, np.ndarray | None]:
+    table = np.array([p if isinstance(p, tuple) else (p, p, p) for p in points], dtype=float)
+    errors = np.abs(table[:, 1:] - table[:, :1]).T
+    return table[:, 0], errors if errors.any() else None
+
+
+def _name_rows(ax: Axes, names: Sequence[str], xlabel: str) -> None:
+    ax.set_yticks(range(len(names)), [_literal(name) for name in names])
+    ax.set_ylim(len(names) - 0.4, -0.6)
+    ax.set_xlabel(xlabel)
+    ax.margins(x=0.15)
+    ax.grid(axis="x", alpha=0.25)
+
+
+def _literal(text: str) -> str:
+    """matplotlib reads text between dollar signs as mathematics."""
+    return text.replace("$", r"\$")

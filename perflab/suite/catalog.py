@@ -1,0 +1,104 @@
+"""Finding, reading and copying notebooks."""
+
+import ast
+import json
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import nbformat
+
+from perflab.errors import InputError
+from perflab.files import write_atomically
+
+BUILT_IN = ("stft", "gelu", "d2h", "mel", "scan", "harmonics", "investigate")
+_MOST_BYTES = 100_000_000
+
+
+@dataclass(frozen=True)
+class Notebook:
+    path: Path
+    defaults: dict[str, Any]  # the parameters cell; None where a value is not a plain literal
+    code: str
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+
+def built_in(name: str) -> Path:
+    package = Path(__file__).parents[1]
+    # A wheel holds the notebooks inside the package, and a checkout beside it.
+    folder = (
+        package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
+    )
+    return folder / f"{name}.ipynb"
+
+
+def locate(name_or_path: str) -> Path:
+    if name_or_path in BUILT_IN:
+        return built_in(name_or_path)
+    for path in (Path(name_or_path), Path(f"{name_or_path}.ipynb")):
+        if path.expanduser().is_file():
+            return path.expanduser().absolute()
+    raise InputError(
+        f"There is no notebook {name_or_path!r}. "
+        f"Choose from {', '.join(BUILT_IN)}, or give the path of an .ipynb file."
+    )
+
+
+def read(path: Path) -> Any:
+    if path.stat().st_size > _MOST_BYTES:
+        raise InputError(f"{path} is over the limit of 100 MB. Clear its outputs.")
+    try:
+        # json finds the encoding itself, so a BOM or UTF-16 reads like plain UTF-8.
+        text = json.dumps(json.loads(path.read_bytes()))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about missing cell ids, which reading adds
+            document = nbformat.reads(text, as_version=4)
+        if not all(isinstance(cell.source, str) and cell.cell_type for cell in document.cells):
+            raise ValueError("a cell has no source")
+    except Exception as error:  # nbformat raises many kinds for JSON that is not a notebook
+        raise InputError(f"{path} is not a Jupyter notebook: {error!s:.200}") from None
+    return document
+
+
+def load(name_or_path: str) -> Notebook:
+    path = locate(name_or_path)
+    cells = [cell for cell in read(path).cells if cell.cell_type == "code"]
+    tagged = [cell.source for cell in cells if "parameters" in cell.metadata.get("tags", ())]
+    defaults = _assignments(path, tagged[0]) if tagged else {}
+    return Notebook(path, defaults, "\n".join(cell.source for cell in cells))
+
+
+def _assignments(path: Path, source: str) -> dict[str, Any]:
+    try:
+        statements = ast.parse(source).body
+    except SyntaxError as error:
+        raise InputError(f"The parameters cell of {path} is not plain Python: {error}") from None
+    found = {}
+    for statement in statements:
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
+            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+            try:
+                value = ast.literal_eval(statement.value)
+            except (ValueError, TypeError):
+                value = None
+            found |= {target.id: value for target in targets if isinstance(target, ast.Name)}
+    return found
+
+
+def copy_for_editing(template: str, name: str) -> Path:
+    """Copy a notebook without its outputs, which were measured on another machine."""
+    document = read(locate(template))
+    for cell in document.cells:
+        if cell.cell_type == "code":
+            cell.outputs, cell.execution_count = [], None
+    path = Path(name if name.endswith(".ipynb") else f"{name}.ipynb")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        write_atomically(path, nbformat.writes(document) + "\n", replace=False)
+    except FileExistsError:
+        raise InputError(f"{path} already exists. Choose another name.") from None
+    return path

@@ -1,0 +1,174 @@
+"""`perflab env`: what this machine has, and what on it would spoil a measurement."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from perflab import environment
+from perflab.display import Block, Displayable, Heading, Table, byte_size
+from perflab.environment import Gpu
+from perflab.errors import install_hint
+
+# Each framework starts in a process of its own, since a broken CUDA install can crash it.
+_PROBES = {
+    "jax": "import jax; devices = [d.device_kind for d in jax.devices() if d.platform != 'cpu']",
+    "torch": "import torch; c = torch.cuda; "
+    "devices = [c.get_device_name(i) for i in range(c.device_count())]",
+}
+_PROBE_END = (
+    "; import json, numpy; from perflab.environment import threads; "
+    "print(json.dumps({'gpus': devices, 'threads': threads()}))"
+)
+_SLOWING_VARIABLES = {
+    "CUDA_LAUNCH_BLOCKING": "makes every GPU launch wait",
+    "TRITON_INTERPRET": "runs Triton kernels in Python",
+    "JAX_DISABLE_JIT": "turns off JAX's compiler",
+    "JAX_DEBUG_NANS": "checks every JAX result on the host",
+    "TORCH_COMPILE_DISABLE": "turns off torch.compile",
+}
+
+
+@dataclass(frozen=True)
+class Framework:
+    gpus: list[str] = field(default_factory=list)
+    threads: dict[str, int] = field(default_factory=dict)
+    error: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Checkup(Displayable):
+    versions: dict[str, str]
+    cpu: str
+    cores: int
+    core_quota: float | None  # a container's limit
+    governor: str | None
+    busy_cores: float
+    load_average: float
+    gpus: list[Gpu]
+    frameworks: dict[str, Framework]
+    variables: Mapping[str, str]
+
+    @property
+    def threads(self) -> dict[str, int]:
+        return {k: n for found in self.frameworks.values() for k, n in found.threads.items()}
+
+    def problems(self) -> Iterator[tuple[str, str]]:
+        """Each thing that would spoil a measurement, with its fix."""
+        for name in _PROBES:
+            found = self.frameworks.get(name)
+            if found is None:
+                yield f"{name} is not installed, and the notebooks need it.", install_hint()
+            elif found.error:
+                yield f"{name} does not start: {found.error}", install_hint()
+            elif self.gpus and not found.gpus:
+                yield f"{name} cannot see the GPU and would run on the CPU.", self._gpu_fix(name)
+        if self.gpus and self.variables.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() != "false":
+            yield (
+                "In your own scripts JAX will take 75% of the GPU's memory, leaving torch little.",
+                "Set XLA_PYTHON_CLIENT_PREALLOCATE=false. The notebooks do.",
+            )
+        for gpu in self.gpus:
+            if gpu.pcie_width and gpu.pcie_width < 8:
+                yield f"{gpu.name} has only {gpu.pcie_width} PCIe lanes.", "Use a ×16 slot."
+        if self.busy_cores > max(0.3, 0.1 * self.cores):
+            yield f"Other work is using {self.busy_cores:.1f} cores.", "Stop it before measuring."
+        if self.core_quota and self.core_quota < self.cores:
+            yield (
+                f"A CPU quota of {self.core_quota:g} cores will throttle {self.cores} threads.",
+                "Pin the process to that many cores with taskset, or raise the quota.",
+            )
+        if len(set(self.threads.values())) > 1:
+            yield (
+                "The frameworks use different numbers of CPU threads.",
+                f"Set OMP_NUM_THREADS={self.cores}, and unset MKL_ and OPENBLAS_NUM_THREADS.",
+            )
+        if self.governor not in (None, "performance"):
+            yield (
+                f"The {self.governor} governor changes the CPU's clock with the load.",
+                "Run `sudo cpupower frequency-set -g performance`.",
+            )
+        for name, effect in _SLOWING_VARIABLES.items():
+            if self.variables.get(name, "").lower() not in ("", "0", "false"):
+                yield f"{name} {effect}.", f"Unset {name}."
+        if self.variables.get("TF_CPP_MIN_LOG_LEVEL") == "3":
+            yield "TF_CPP_MIN_LOG_LEVEL=3 hides XLA's alarms.", "Unset TF_CPP_MIN_LOG_LEVEL."
+
+    def _gpu_fix(self, framework: str) -> str:
+        if framework == "torch":
+            return "Install a CUDA build of torch that your driver supports."
+        if self.variables.get("JAX_PLATFORMS") == "cpu":
+            return "Unset JAX_PLATFORMS."
+        return f"{install_hint('cuda')} CUDA 13 needs driver 580 or later."
+
+    def _blocks(self) -> list[Block]:
+        rows = [*self.versions.items(), ("CPU", f"{self.cpu}, {self.cores} cores")]
+        rows += [("GPU", _describe(gpu)) for gpu in self.gpus] or [("GPU", "none found")]
+        rows += [(f"{k} runs on", ", ".join(f.gpus) or "CPU") for k, f in self.frameworks.items()]
+        rows.append(("CPU threads", ", ".join(f"{k} {n}" for k, n in self.threads.items())))
+        rows.append(
+            ("load", f"{self.busy_cores:.1f} cores now, {self.load_average:.1f} over 1 min")
+        )
+        problems = [f"{problem}\n  Fix: {fix}" for problem, fix in self.problems()]
+        heading = (
+            "What would spoil a measurement:"
+            if problems
+            else "Nothing found that would spoil a measurement."
+        )
+        return [Table(["what", "found"], rows), Heading(heading), *problems]
+
+
+def _describe(gpu: Gpu) -> str:
+    parts = [gpu.name, gpu.memory_bytes and byte_size(gpu.memory_bytes), f"driver {gpu.driver}"]
+    if rate := gpu.line_rate_gb_s:
+        parts.append(f"PCIe {gpu.pcie_generation} ×{gpu.pcie_width} ({rate:.1f} GB/s)")
+    return ", ".join(str(part) for part in parts if part)
+
+
+def check_up() -> Checkup:
+    busy_cores = sum(psutil.cpu_percent(interval=0.3, percpu=True)) / 100  # before our own probes
+    versions = environment.versions()
+    quota, _, period = (_system_file("fs/cgroup/cpu.max") or "").partition(" ")
+    return Checkup(
+        versions=versions,
+        cpu=environment.cpu_name(),
+        cores=environment.cores(),
+        core_quota=int(quota) / int(period) if quota.isdigit() else None,
+        governor=_system_file("devices/system/cpu/cpu0/cpufreq/scaling_governor"),
+        busy_cores=busy_cores,
+        load_average=psutil.getloadavg()[0],
+        gpus=environment.gpus(),
+        frameworks={name: _probe(name) for name in _PROBES if name in versions},
+        variables=dict(os.environ),
+    )
+
+
+def _system_file(name: str) -> str | None:
+    with suppress(OSError):
+        return Path("/sys", name).read_text().strip()
+    return None
+
+
+def _probe(name: str) -> Framework:
+    try:
+        done = subprocess.run(
+            [sys.executable, "-c", _PROBES[name] + _PROBE_END],
+            env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+            capture_output=True,
+            text=True,
+            timeout=120,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        return Framework(error="no answer in 2 minutes")
+    if done.returncode:
+        return Framework(error=done.stderr.strip().rpartition("\n")[2] or "it crashed")
+    answer: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
+    return Framework(**answer)

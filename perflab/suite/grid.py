@@ -1,0 +1,82 @@
+"""Reading a sweep's grid file.
+
+Values stay text here and are converted by the type of each parameter's default, as `-p` values
+are. So YAML's own guesses, such as `no` for false and `1e3` for a string, never apply.
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from perflab.errors import InputError
+
+_MOST_BYTES = 100_000
+_EXAMPLE = "A grid looks like this:\n  notebooks: [stft]\n  parameters:\n    batch: [4, 16]"
+
+
+@dataclass(frozen=True)
+class Grid:
+    notebooks: list[str]
+    values: dict[str, list[str]]
+
+
+def read(path: Path) -> Grid:
+    if not path.is_file():
+        raise InputError(f"There is no grid file {path}.")
+    if path.stat().st_size > _MOST_BYTES:
+        raise InputError(f"{path} is over the limit of 100 kB for a grid.")
+    try:
+        return _parse(path.read_bytes())
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML: {error}") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _parse(data: bytes) -> Grid:
+    for event in yaml.parse(data, yaml.SafeLoader):
+        if isinstance(event, yaml.AliasEvent):  # a few of them can expand to gigabytes
+            raise _mistake(event, "aliases are not supported. Write the values out.")
+    root = yaml.compose(data, yaml.SafeLoader)
+    if root is None:
+        raise InputError(f"it is empty. {_EXAMPLE}")
+    sections = _mapping(root)
+    for key, node in sections.items():
+        if key not in ("notebooks", "parameters"):
+            raise _mistake(node, f"unknown section {key!r}. {_EXAMPLE}")
+    parameters = _mapping(sections["parameters"]) if "parameters" in sections else {}
+    return Grid(
+        _values("notebooks", sections["notebooks"]) if "notebooks" in sections else [],
+        {key: _values(key, node) for key, node in parameters.items()},
+    )
+
+
+def _mapping(node: yaml.Node) -> dict[str, yaml.Node]:
+    if not isinstance(node, yaml.MappingNode):
+        raise _mistake(node, f"expected names with values. {_EXAMPLE}")
+    found: dict[str, yaml.Node] = {}
+    for key, value in node.value:
+        if _text(key) in found:
+            raise _mistake(key, f"{_text(key)} is given twice.")
+        found[_text(key)] = value
+    return found
+
+
+def _values(key: str, node: yaml.Node) -> list[str]:
+    if not node.value and not getattr(node, "style", None):
+        raise _mistake(node, f"{key} has no values.")
+    return [_text(item) for item in (node.value if isinstance(node, yaml.SequenceNode) else [node])]
+
+
+def _text(node: yaml.Node) -> str:
+    if isinstance(node, yaml.ScalarNode):
+        return node.value
+    # A list or mapping is one value, and has only YAML's own types to go by.
+    return json.dumps(yaml.safe_load(yaml.serialize(node, Dumper=yaml.SafeDumper)), default=str)
+
+
+def _mistake(where: yaml.Node | yaml.Event, message: str) -> InputError:
+    line = where.start_mark.line + 1 if where.start_mark else 1
+    return InputError(f"line {line}: {message}")

@@ -1,0 +1,88 @@
+"""The size and the device that a notebook runs at."""
+
+import os
+import sys
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+
+from perflab import environment
+from perflab.display import Block, Displayable
+from perflab.errors import InputError, install_hint
+from perflab.suite.magic import load_ipython_extension
+
+SIZES = ("quick", "full")
+DEVICES = ("cpu", "cuda")
+
+
+@dataclass(frozen=True, repr=False)
+class Settings(Displayable):
+    size: str
+    device: str
+
+    @property
+    def full(self) -> bool:
+        return self.size == "full"
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device == "cuda"
+
+    @property
+    def device_name(self) -> str:
+        return environment.device_name(self.device)
+
+    def _blocks(self) -> list[Block]:
+        versions = ", ".join(f"{name} {v}" for name, v in environment.versions().items())
+        return [f"Size {self.size} on {self.device_name}. Versions: {versions}."]
+
+
+def check_choices(size: object, device: object) -> None:
+    for name, value, choices in (("size", size, SIZES), ("device", device, DEVICES)):
+        if value != "auto" and value not in choices:
+            raise InputError(f"Unknown {name} {value!r}. Choose from: auto, {', '.join(choices)}.")
+
+
+def resolve(size: str = "auto", device: str = "auto") -> Settings:
+    """Replace "auto" by what suits this machine, and refuse a device that it lacks."""
+    check_choices(size, device)
+    has_gpu = device != "cpu" and bool(environment.gpus())
+    if device == "cuda" and not has_gpu:
+        raise InputError(
+            "The device is cuda, but no NVIDIA GPU is visible. Choose from: auto, cpu. "
+            "`perflab env` shows what was found."
+        )
+    if size == "auto":
+        size = "full" if has_gpu else "quick"
+    return Settings(size, "cuda" if has_gpu else "cpu")
+
+
+def start(size: str = "auto", device: str = "auto") -> Settings:
+    """Prepare a notebook's process for fair measurements. Call it before JAX computes anything."""
+    settings = resolve(size, device)
+    # Otherwise JAX takes 75% of the GPU's memory and leaves torch too little.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if settings.on_gpu:
+        for framework in filter(find_spec, ("jax", "torch")):
+            import_module(framework)  # so that both are checked below
+    else:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    if jax := sys.modules.get("jax"):
+        if not settings.on_gpu:
+            jax.config.update("jax_platforms", "cpu")
+        # No figure may carry the name of a device that it did not run on.
+        if (jax.default_backend() != "cpu") != settings.on_gpu:
+            raise InputError(_wrong_backend("JAX", settings))
+    if torch := sys.modules.get("torch"):
+        if settings.on_gpu and not torch.cuda.is_available():
+            raise InputError(_wrong_backend("torch", settings))
+        torch.set_num_threads(environment.cores())  # JAX takes them all, so its peer does too
+    if (ipython := sys.modules.get("IPython")) and (shell := ipython.get_ipython()):
+        load_ipython_extension(shell)
+    return settings
+
+
+def _wrong_backend(framework: str, settings: Settings) -> str:
+    if settings.on_gpu:
+        return f'{framework} cannot see the GPU. {install_hint("cuda")} Or set device to "cpu".'
+    return f"{framework} has already started on the GPU. Restart the kernel to run on the CPU."

@@ -1,0 +1,86 @@
+"""`summary.json`: what a run found. Every later release must go on reading schema 1."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import pydantic
+
+from perflab.errors import InputError
+from perflab.files import write_atomically
+from perflab.suite.claims import Claim
+
+SCHEMA = 1
+FILE_NAME = "summary.json"
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One execution of one notebook."""
+
+    name: str
+    status: Literal["ok", "failed", "timed_out"]
+    parameters: dict[str, Any]
+    claims: list[Claim]
+    error: str | None = None
+    failed_cell: int | None = None  # counting the code cells as they ran, from 1
+    duration_s: float | None = None
+    folder: str = "."  # where its files are, from the summary's own folder
+    swept: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, Any] | None = None  # in a sweep, whose jobs may run on other machines
+
+    @property
+    def title(self) -> str:
+        return title(self.name, self.swept)
+
+
+@dataclass(frozen=True)
+class Summary:
+    environment: dict[str, Any]
+    notebooks: list[Outcome]
+
+
+def title(name: str, swept: dict[str, Any]) -> str:
+    return f"{name} ({parameter_text(swept)})" if swept else name
+
+
+def parameter_text(parameters: dict[str, Any]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in parameters.items())
+
+
+def passed(outcomes: Sequence[Outcome], *, strict: bool) -> bool:
+    refuted = any(claim.verdict == "not_reproduced" for o in outcomes for claim in o.claims)
+    return all(outcome.status == "ok" for outcome in outcomes) and not (strict and refuted)
+
+
+def write(folder: Path, summary: Summary, *, replace: bool = True) -> None:
+    text = json.dumps({"schema": SCHEMA, **asdict(summary)}, indent=1, default=repr)
+    write_atomically(folder / FILE_NAME, text + "\n", replace=replace)
+
+
+def read(folder: Path) -> Summary:
+    path = folder / FILE_NAME
+    if not path.is_file():
+        raise InputError(f"{folder} has no {FILE_NAME}. Give a folder that `perflab run` wrote.")
+    try:
+        data = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+    schema = data.get("schema") if isinstance(data, dict) else None
+    if type(schema) is not int or schema < 1:
+        raise InputError(f"{path} is not a run summary: it has no schema number.")
+    if schema > SCHEMA:
+        raise InputError(f"{path} has schema {schema}, but this perflab reads {SCHEMA}. Upgrade.")
+    return validate(Summary, data, f"{path} is damaged")
+
+
+def validate(kind: type[T], data: object, complaint: str) -> T:
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(data)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise InputError(f"{complaint}: {where}: {first['msg']}") from None

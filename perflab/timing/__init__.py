@@ -1,0 +1,1 @@
+"""Timers that wait for the device, and statistics that allow for a noisy machine."""

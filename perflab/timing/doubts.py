@@ -1,0 +1,78 @@
+"""The warnings that come with a timing: what was seen, and what to do about it."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from perflab import environment
+from perflab.display import duration
+from perflab.timing.results import TimingWarning
+from perflab.timing.statistics import median_interval
+
+_DRIFT = 1.15  # the last third against the first
+_NOISE = 0.25  # the interquartile range over the median
+
+
+def about_samples(name: str, samples_s: Sequence[float]) -> Iterator[TimingWarning]:
+    low, median, high = np.percentile(samples_s, [25, 50, 75])
+    if drift := _drift(samples_s):
+        yield TimingWarning(
+            "drift",
+            f"{name} went from {duration(drift[0])} to {duration(drift[1])} while it was timed. "
+            "Look for growing state, changing load or a throttling device, then measure again.",
+        )
+    if high - low > _NOISE * median:
+        yield TimingWarning(
+            "noisy",
+            f"The middle half of the samples of {name} spans {(high - low) / median:.0%} of the "
+            "median. Stop other work on this machine, or raise budget_s.",
+        )
+
+
+def _drift(samples_s: Sequence[float]) -> tuple[float, float] | None:
+    third = max(len(samples_s) // 3, 4)
+    early, late = samples_s[:third], samples_s[-third:]
+    quick, slow = sorted((early, late), key=np.median)
+    apart = median_interval(quick, 0.87)[1] < median_interval(slow, 0.87)[0]  # 4 samples suffice
+    if apart and np.median(slow) > _DRIFT * np.median(quick):
+        return float(np.median(early)), float(np.median(late))
+    return None
+
+
+def recompiled(name: str, compiles: int) -> TimingWarning:
+    return TimingWarning(
+        "recompiled",
+        f"{name} compiled {compiles} time{'s' * (compiles > 1)} while it was timed, so its times "
+        "include compiling. Create jitted functions once, outside the call, and keep shapes, "
+        "dtypes and static arguments fixed.",
+    )
+
+
+def unawaited(name: str) -> TimingWarning:
+    return TimingWarning(
+        "unawaited",
+        f"{name} left JAX computing an array that it did not return, so its times miss that "
+        "work. Return every array that it computes.",
+    )
+
+
+def dtype_mismatch(first: str, second: str, dtypes: tuple[str, str]) -> TimingWarning:
+    return TimingWarning(
+        "dtype_mismatch",
+        f"{first} returns {dtypes[0]} but {second} returns {dtypes[1]}, so they may not do the "
+        "same work. Cast the inputs to one dtype.",
+    )
+
+
+def about_threads(frameworks: set[str | None]) -> Iterator[TimingWarning]:
+    """`frameworks` are those of the candidates that run on the CPU."""
+    if len(frameworks) < 2:
+        return
+    counts = {name: count for name, count in environment.threads().items() if name in frameworks}
+    if len(set(counts.values())) > 1:
+        yield TimingWarning(
+            "unequal_threads",
+            f"CPU threads differ: {', '.join(f'{k} has {n}' for k, n in counts.items())}. "
+            "Set torch's with torch.set_num_threads and NumPy's with threadpoolctl. "
+            "JAX takes every core that the process may use, which taskset limits.",
+        )

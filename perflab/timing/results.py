@@ -1,0 +1,108 @@
+"""What `measure` and `compare` return."""
+
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from perflab.display import Block, Displayable, Table, as_markdown, duration
+from perflab.errors import InputError
+from perflab.timing.statistics import Ratio, median_interval, paired_ratio
+
+
+@dataclass(frozen=True)
+class TimingWarning:
+    """A reason to doubt a figure. The message says what to do about it."""
+
+    code: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"Warning ({self.code}): {self.message}"
+
+
+@dataclass(frozen=True, repr=False)
+class Timing(Displayable):
+    """The time of one call. Each sample is the mean of `calls_per_sample` calls."""
+
+    name: str
+    samples_s: tuple[float, ...]
+    first_call_s: float  # always wall time, since compiling happens on the host
+    calls_per_sample: int
+    clock: str
+    device: str
+    confidence: float
+    warnings: tuple[TimingWarning, ...] = ()
+
+    @property
+    def median_s(self) -> float:
+        return statistics.median(self.samples_s)
+
+    @property
+    def low_s(self) -> float:
+        return median_interval(self.samples_s, self.confidence)[0]
+
+    @property
+    def high_s(self) -> float:
+        return median_interval(self.samples_s, self.confidence)[1]
+
+    def _columns(self) -> dict[str, str]:
+        return {
+            "name": self.name,
+            "median": duration(self.median_s),
+            f"{self.confidence * 100:g}% interval": (
+                f"{duration(self.low_s)} to {duration(self.high_s)}"
+            ),
+            "first call": duration(self.first_call_s),
+        }
+
+    def _conditions(self) -> str:
+        return f"{'Wall' if self.clock == 'wall' else 'CUDA-event'} time on {self.device}"
+
+    def _blocks(self) -> list[Block]:
+        columns = self._columns()
+        batches = f" of {self.calls_per_sample} calls" * (self.calls_per_sample > 1)
+        return [
+            Table(list(columns), [list(columns.values())]),
+            f"{self._conditions()}; {len(self.samples_s)} samples{batches}.",
+            *map(str, self.warnings),
+        ]
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Displayable):
+    """Timings whose samples were taken in the same shuffled rounds, on the same clock."""
+
+    timings: Mapping[str, Timing]
+    margin: float
+    checked: bool  # whether there were outputs, and they were found to agree
+    versions: Mapping[str, str]
+    warnings: tuple[TimingWarning, ...] = ()  # those of each timing too
+
+    def ratio(self, first: str, second: str) -> Ratio:
+        """The time of the first over the time of the second."""
+        for name in (first, second):
+            if name not in self.timings:
+                raise InputError(f"No candidate is called {name!r}. Choose from {[*self.timings]}.")
+        a, b = self.timings[first], self.timings[second]
+        if a.clock != b.clock:
+            raise InputError(f"{a.clock} time cannot be divided by {b.clock} time.")
+        return paired_ratio(a.samples_s, b.samples_s, margin=self.margin, confidence=a.confidence)
+
+    def _blocks(self) -> list[Block]:
+        baseline, first = next(iter(self.timings.items()))
+        rows = [
+            [*timing._columns().values(), None if name == baseline else self.ratio(name, baseline)]
+            for name, timing in self.timings.items()
+        ]
+        devices = list(dict.fromkeys(timing.device for timing in self.timings.values()))
+        return [
+            Table([*first._columns(), f"time over that of {baseline}"], rows),
+            f"{' and '.join([first._conditions(), *devices[1:]])}; "
+            f"{len(first.samples_s)} shuffled rounds; margin {self.margin * 100:g}%. "
+            + ("The outputs agree." if self.checked else "The outputs were not compared."),
+            *map(str, self.warnings),
+        ]
+
+    def to_markdown(self) -> str:
+        versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
+        return as_markdown([*self._blocks(), f"Versions: {versions}."])

@@ -1,0 +1,1 @@
+"""The code under investigation. Only `stft.magnitude` and `mel.log_mel` are public."""

@@ -1,0 +1,58 @@
+"""Execute the built-in notebooks and store their outputs: `make notebooks`, or give names."""
+
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import nbformat
+
+from perflab.display import anonymise
+from perflab.suite import catalog, execution, jobs
+
+CHECKOUT = Path(__file__).resolve().parents[1]
+
+
+def without_local_paths(text: str) -> str:
+    text = re.sub(r"[^\s\"'>]*/ipykernel_\d+/", "", text)
+    text = re.sub(r"[^\s\"'>]*/site-packages/", "", text)
+    return anonymise(text.replace(f"{CHECKOUT}/", ""))
+
+
+def store(executed: Path, target: Path) -> None:
+    document = catalog.read(executed)
+    document.cells = [c for c in document.cells if "injected-parameters" not in c.metadata.tags]
+    document.metadata = {key: document.metadata[key] for key in ("kernelspec", "language_info")}
+    for cell in document.cells:
+        cell.metadata = {"tags": cell.metadata.tags} if cell.metadata.tags else {}
+    for count, cell in enumerate((c for c in document.cells if c.cell_type == "code"), 1):
+        cell.execution_count = count
+        for output in cell.outputs:
+            if "execution_count" in output:
+                output.execution_count = count
+            for holder, key in [(output, "text")] + [
+                (output.get("data", {}), kind) for kind in ("text/plain", "text/html")
+            ]:
+                if key in holder:
+                    holder[key] = without_local_paths(holder[key])
+    nbformat.write(document, target)
+
+
+def main(names: list[str]) -> int:
+    failures = 0
+    for job in jobs.plan(names, {"size": ["quick"]}, here=True):
+        with tempfile.TemporaryDirectory() as folder:
+            outcome = execution.execute(job, Path(folder), 1800, lambda line: None)
+            print(f"{outcome.name}: {outcome.status} in {outcome.duration_s} s")
+            for claim in outcome.claims:
+                print(f"  {claim.verdict:<14}  {claim.statement}")
+            if outcome.error:
+                print(outcome.error)
+                failures += 1
+            else:
+                store(Path(folder, job.notebook.path.name), job.notebook.path)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

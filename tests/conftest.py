@@ -1,0 +1,56 @@
+import importlib.util
+import os
+import shutil
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from perflab import environment
+
+# JAX and torch share a GPU in these tests.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=50,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def _installed(*modules):
+    try:
+        return all(map(importlib.util.find_spec, modules))
+    except ModuleNotFoundError:
+        return False
+
+
+def _on_path(*programs):
+    return all(map(shutil.which, programs))
+
+
+def _can_start_slurm():
+    programs = ("slurmctld", "slurmd", "sbatch", "munged")
+    return _on_path(*programs) and _installed("submitit") and os.geteuid() == 0
+
+
+NEEDS = {
+    "gpu": (environment.gpus, "needs an NVIDIA GPU"),
+    "triton": (lambda: sys.platform == "linux", "Triton is for Linux only"),
+    "cross": (lambda: _installed("jax_plugins.xla_cuda12"), "needs the cross extra"),
+    "chromium": (lambda: _on_path("chromium"), "needs chromium on PATH"),
+    "slurm": (_can_start_slurm, "needs root, the slurm extra, and Slurm and munge on PATH"),
+}
+
+
+def pytest_runtest_setup(item):
+    """Skip what this machine cannot run, unless PERFLAB_REQUIRE lists its marker."""
+    for marker, (available, reason) in NEEDS.items():
+        if item.get_closest_marker(marker) and not available():
+            if marker in os.environ.get("PERFLAB_REQUIRE", "").split(","):
+                pytest.fail(f"required here, but it {reason}", pytrace=False)
+            pytest.skip(reason)
