@@ -9,7 +9,7 @@ from pathlib import Path
 from perflab.errors import InputError
 from perflab.hlo import reading
 
-MAX_CHARACTERS = 500_000_000
+MAX_BYTES = 500_000_000
 _STAGE_FILE = re.compile(
     r"(?P<program>(?:\d+\.)?module_\d+\..*?)\."
     r"(?:\d{4,}\.(?P<pipeline>.+?)\.after_(?P<pass>.+?)\.before_.+"
@@ -74,9 +74,9 @@ def main_file(path: str | os.PathLike[str]) -> Path:
 def read_text(path: Path) -> str:
     blocks, size = [], 0
     for block in reading.read_file(path):
-        if not size and "HloModule" not in block and len(block) > 10_000:
-            return block  # not HLO, as the parser will say: spare it the rest
+        if not size and b"HloModule" not in block and len(block) > 10_000:
+            return block.decode(errors="replace")  # not HLO, as the parser will say at once
         blocks.append(block)
-        if (size := size + len(block)) > MAX_CHARACTERS:
-            raise InputError(f"{path} is over the limit of {MAX_CHARACTERS:,} characters.")
-    return "".join(blocks)
+        if (size := size + len(block)) > MAX_BYTES:
+            raise InputError(f"{path} is over the limit of {MAX_BYTES // 10**6} MB of HLO.")
+    return b"".join(blocks).decode(errors="replace")

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from perflab.errors import InputError
 
-_BLOCK_BYTES = 1 << 18
+_BLOCK_BYTES = 1 << 19
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -21,8 +21,8 @@ _ARCHIVES = (b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh91AY", b"\x1f
 _BINARY_BYTES = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
 
 
-def read_file(path: Path) -> Iterator[str]:
-    """A file's text, a block at a time."""
+def read_file(path: Path) -> Iterator[bytes]:
+    """A file's text as UTF-8, a block at a time."""
     try:
         with path.open("rb") as file:
             yield from read_stream(file, str(path))
@@ -30,17 +30,18 @@ def read_file(path: Path) -> Iterator[str]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def read_stream(stream: BinaryIO, name: str) -> Iterator[str]:
-    """A stream's text, a block at a time. It need not be able to seek."""
+def read_stream(stream: BinaryIO, name: str) -> Iterator[bytes]:
+    """A stream's text as UTF-8, a block at a time. It need not be able to seek."""
     blocks: Iterator[bytes] = iter(lambda: stream.read(_BLOCK_BYTES), b"")
     first = next(blocks, b"")
     if first.startswith(b"\x1f\x8b"):
         blocks = _unzip(_Replay(first, stream), name)
         first = next(blocks, b"")
-    decoder = codecs.getincrementaldecoder(_encoding(first[:8192], name))(errors="replace")
-    for block in chain([first], blocks):
-        yield decoder.decode(block)
-    yield decoder.decode(b"", final=True)
+    if (encoding := _encoding(first[:8192], name)) == "utf-8":
+        yield first.removeprefix(codecs.BOM_UTF8)
+        yield from blocks
+    else:
+        yield from map(str.encode, codecs.iterdecode(chain([first], blocks), encoding, "replace"))
 
 
 class _Replay:
@@ -82,4 +83,4 @@ def _encoding(sample: bytes, name: str) -> str:
     zeros = sum(map(bool, rest.split(b"\0"))) - 1
     if sample.startswith(_ARCHIVES) or controls + zeros > max(4, len(rest) // 50):
         raise InputError(f"{name} is a binary file. Give plain or gzipped text.")
-    return "utf-8-sig"
+    return "utf-8"

@@ -47,8 +47,10 @@ def unquote(text: str) -> str:
     text = text[1:-1]
     if "\\" not in text:
         return text
-    raw = _ESCAPE.sub(lambda m: codecs.escape_decode(m[0])[0], text.encode(errors="replace"))
-    return raw.decode(errors="replace")
+    raw = text.encode(errors="replace")
+    if b"\\" in _ESCAPE.sub(b"", raw):
+        return text  # not C-escaped after all: a paste has already halved the backslashes
+    return codecs.escape_decode(raw)[0].decode(errors="replace")
 
 
 def integers(text: str) -> tuple[int, ...]:
