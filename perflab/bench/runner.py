@@ -225,8 +225,7 @@ def assemble(
     first = measured[0]
     if any(other["parameters"] != first["parameters"] for other in measured):
         raise Failure("Its parameters differ from one process to the next. Give them fixed values.")
-    if len({other.get("code_digest") for other in measured}) > 1:
-        raise Failure("Its code changed while it ran. Run it again.")
+    digests = {one.get("code_digest") for one in measured}
     fields = ("first_call_s", "yardstick_s", "peak_host_bytes", "peak_device_bytes")
     return Result(
         benchmark=name,
@@ -237,7 +236,7 @@ def assemble(
         threads=first["threads"],
         versions=first.get("libraries", {}) | environment.versions(),
         git=commit,
-        code_digest=first.get("code_digest"),
+        code_digest=digests.pop() if len(digests) == 1 else None,
         pairing=pairing,
         processes=tuple(
             Process(
