@@ -1,0 +1,258 @@
+"""A jaxpr as a data-flow graph, with calls inlined so that rules can follow a value anywhere."""
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from types import CodeType
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from perflab.diagnose.source import Line, owner, user_line
+
+LOOPS = {"scan", "while"}
+_CALLS = {"jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint"}
+_CALLS |= {"custom_jvp_call", "custom_vjp_call"}
+
+
+@dataclass(eq=False)
+class Value:
+    aval: Any
+    producer: "Op | None" = None
+    users: "list[Op]" = field(default_factory=list)
+    known: Any = None  # the array itself, for literals, constants and arguments
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(getattr(self.aval, "shape", ()))  # tokens have none
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * int(self.aval.dtype.itemsize) if hasattr(self.aval, "dtype") else 0
+
+    @property
+    def abstract(self) -> Any:
+        return jax.ShapeDtypeStruct(self.shape, self.aval.dtype, weak_type=self.aval.weak_type)
+
+    def __str__(self) -> str:
+        return str(self.aval.str_short(short_dtypes=True))
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What the user wrote to get an operation. One `jnp.sort(x)` is the origin of several."""
+
+    line: Line | None
+    path: tuple[Hashable, ...] = ()  # equal for each pass of a Python loop
+    kind: Hashable = None  # tells apart the operations that one expression makes
+    callers: frozenset[CodeType] = frozenset()  # framework code between the line and the op
+    mapped: bool = False  # made by tree.map, once for each leaf
+    in_forward_pass: bool = False  # of a derivative
+    token: object = field(default_factory=object)  # differs for each pass of a Python loop
+
+
+@dataclass(eq=False)
+class Op:
+    eqn: Any
+    inputs: list[Value]
+    origin: Origin
+    in_library: bool  # part of one of JAX's own functions
+    parent: "Op | None"  # the loop or branch that holds it
+    outputs: list[Value] = field(default_factory=list)
+    bodies: "list[Graph]" = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return str(self.eqn.primitive.name)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.eqn.params
+
+    @property
+    def line(self) -> Line | None:
+        return self.origin.line
+
+    @property
+    def loops(self) -> "list[Op]":
+        """The loops around it, innermost first."""
+        if self.parent is None:
+            return []
+        return [self.parent] * (self.parent.name in LOOPS) + self.parent.loops
+
+    @property
+    def trips(self) -> int:
+        """How often it runs in a call, taking a loop of unknown length to run once."""
+        return prod(loop.params.get("length", 1) for loop in self.loops)
+
+
+@dataclass(eq=False)
+class Graph:
+    inputs: list[Value]
+    outputs: list[Value] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    constants: list[Value] = field(default_factory=list)
+
+    def walk(self) -> Iterator[Op]:
+        """Every operation, those in loops and branches too."""
+        return within(self.ops)
+
+    def nested(self) -> "list[Graph]":
+        return [self, *(body for op in self.walk() for body in op.bodies)]
+
+    def inline(
+        self, jaxpr: Any, inputs: Sequence[Value], origin: Origin, parent: Op | None = None
+    ) -> list[Value]:
+        """Append a jaxpr's operations, and return its outputs."""
+        consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+        values = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, const in zip(jaxpr.constvars, consts, strict=True):
+            values[var] = self._constant(var.aval, const)
+
+        def read(var: Any) -> Value:
+            if isinstance(var, core.Literal):
+                return self._constant(var.aval, var.val)
+            return values[var]
+
+        for eqn in jaxpr.eqns:
+            own = _origin(eqn, origin)
+            op = Op(eqn, [read(var) for var in eqn.invars], own or origin, own is None, parent)
+            bodies = list(_jaxprs(eqn.params))
+            if op.name in _CALLS:
+                outputs = self.inline(bodies[0], op.inputs, op.origin, parent)
+            else:
+                outputs = op.outputs = [Value(var.aval, op) for var in eqn.outvars]
+                op.bodies = [graph_of(body, op.origin, op) for body in bodies]
+                for value in op.inputs:
+                    value.users.append(op)
+                self.ops.append(op)
+            values.update(zip(eqn.outvars, outputs, strict=True))
+        return [read(var) for var in jaxpr.outvars]
+
+    def _constant(self, aval: Any, array: Any) -> Value:
+        self.constants.append(Value(aval, known=array))
+        return self.constants[-1]
+
+
+def graph_of(jaxpr: Any, origin: Origin, parent: Op | None = None) -> Graph:
+    graph = Graph([Value(var.aval) for var in getattr(jaxpr, "jaxpr", jaxpr).invars])
+    graph.outputs = graph.inline(jaxpr, graph.inputs, origin, parent)
+    return graph
+
+
+def _jaxprs(params: dict[str, Any]) -> Iterator[Any]:
+    for name, param in sorted(params.items()):  # so a while's body comes before its condition
+        if name != "update_jaxpr":
+            for item in param if isinstance(param, tuple) else (param,):
+                if isinstance(item, core.Jaxpr | core.ClosedJaxpr):
+                    yield item
+
+
+def _origin(eqn: Any, outer: Origin) -> Origin | None:
+    """None for an equation inside one of JAX's own functions.
+
+    JAX traces those once, so their tracebacks name whoever happened to call them first.
+    """
+    traceback = eqn.source_info.traceback
+    if traceback is None:
+        return None
+    raw = list(zip(*traceback.raw_frames(), strict=True))
+    callers = set()
+    for code, _ in raw:
+        if owner(code.co_filename) != "framework":
+            break
+        if code.co_name.startswith("trace_to_jaxpr"):
+            return None
+        callers.add(code)
+    line = user_line((code, traceback.code_addr2line(code, at)) for code, at in raw)
+    if line is None:
+        return None
+    # A set, so that each level of a recursion has the same path.
+    path = frozenset((id(code), at) for code, at in raw if owner(code.co_filename) != "framework")
+    transforms = str(eqn.source_info.name_stack)
+    kind = (eqn.primitive.name, transforms, frozenset(map(id, callers)))
+    forward = "transpose(" not in transforms and ("jvp(" in transforms or outer.in_forward_pass)
+    mapped = outer.mapped or any(code.co_name.startswith("tree_map") for code, _ in raw)
+    return Origin(line, (*outer.path, path), kind, frozenset(callers), mapped, forward)
+
+
+def within(ops: Iterable[Op]) -> Iterator[Op]:
+    for op in ops:
+        yield op
+        for body in op.bodies:
+            yield from body.walk()
+
+
+def upstream(values: Iterable[Value]) -> set[Op]:
+    """The operations that some values depend on."""
+    return _reach(values, lambda v: [v.producer] if v.producer else [], lambda op: op.inputs)
+
+
+def downstream(values: Iterable[Value]) -> set[Op]:
+    """The operations that depend on some values."""
+    return _reach(values, lambda value: value.users, lambda op: op.outputs)
+
+
+def _reach(
+    start: Iterable[Value],
+    ops_of: Callable[[Value], list[Op]],
+    values_of: Callable[[Op], list[Value]],
+) -> set[Op]:
+    seen: set[Op] = set()
+    todo = list(start)
+    while todo:
+        for op in ops_of(todo.pop()):
+            if op not in seen:
+                seen.add(op)
+                todo += values_of(op)
+    return seen
+
+
+def evaluate(value: Value) -> Any:
+    """The array that a value holds, or None if that cannot be worked out cheaply."""
+    if value.producer is None:
+        return value.known
+    ops = upstream([value])
+    leaves = {v for op in ops for v in op.inputs if v.producer is None}
+    if len(ops) > 100 or any(op.bodies or op.eqn.effects for op in ops):
+        return None
+    if any(leaf.known is None for leaf in leaves):
+        return None
+    in_order = sorted(ops, key=lambda op: len(upstream(op.outputs)))
+    return jax.jit(lambda arrays: _run(in_order, dict(zip(leaves, arrays, strict=True)))[value])(
+        [leaf.known for leaf in leaves]
+    )
+
+
+def isolate(ops: Sequence[Op], *, passing: Collection[Value] = ()) -> tuple[Any, list[Value]]:
+    """A jitted function that runs these operations alone, and the values that it takes.
+
+    Constants stay embedded in it, except those in `passing`.
+    """
+    inside = set(ops)
+    needed = {v: None for op in ops for v in op.inputs if v.producer not in inside}
+    inputs = [v for v in needed if v.known is None or v in passing]
+    outputs = [v for op in ops for v in op.outputs if not v.users or set(v.users) - inside]
+
+    def part(*arrays: Any) -> list[Any]:
+        values = _run(ops, {v: v.known for v in needed} | dict(zip(inputs, arrays, strict=True)))
+        return [values[v] for v in outputs]
+
+    return jax.jit(part), inputs
+
+
+def _run(ops: Iterable[Op], values: dict[Value, Any]) -> dict[Value, Any]:
+    for op in ops:
+        primitive = op.eqn.primitive
+        with op.eqn.ctx.manager:
+            result = primitive.bind(
+                *(values[v] for v in op.inputs), **primitive.get_bind_params(op.params)
+            )
+        results = result if primitive.multiple_results else [result]
+        values.update(zip(op.outputs, results, strict=True))
+    return values

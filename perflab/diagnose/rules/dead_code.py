@@ -1,0 +1,103 @@
+"""Work that was written but never runs, which makes a benchmark look fast."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from perflab.diagnose.graph import Graph, Op, Value, upstream, within
+from perflab.diagnose.results import Finding
+from perflab.diagnose.subject import Program, Subject, finding, time_alone_s
+from perflab.diagnose.work import HEAVY, work
+from perflab.display import duration
+
+_HEAVY_WORK = 1e6
+
+
+def dead_code_eliminated(subject: Subject) -> Iterator[Finding]:
+    for program in subject.programs:
+        total = sum(map(work, program.graph.ops))
+        if total < _HEAVY_WORK:
+            continue
+        unused = _unused(program.graph)
+        if sum(work(op) * op.trips for op in unused) >= max(_HEAVY_WORK, total / 4):
+            heavy = [op for op in within(unused) if op.name in HEAVY]
+            why = "nothing that the function returns depends on it"
+            missing_s = _time_s(unused) if heavy else 0
+        else:
+            heavy, missing_s = _simplified_away(program, set(within(unused)))
+            why = "it is repeated, constant or cancelled, and XLA saw that"
+        if heavy:
+            main = max(heavy, key=lambda op: work(op) * op.trips)
+            missing_s *= program.count
+            yield finding(
+                "dead_code_eliminated",
+                main.line,
+                missing_s / (missing_s + subject.runs.best_s),
+                f"The {main.name} that makes {main.outputs[0]} is traced, but the compiled program "
+                f"leaves it out: {why}. Run apart, the missing work takes {duration(missing_s)}; "
+                "the share is of a call that included it.",
+                "To time this work, return its result, and make each repeat depend on an argument "
+                "or on the repeat before. If it is not needed, delete it.",
+            )
+
+
+def _unused(graph: Graph) -> list[Op]:
+    live = _live(graph, graph.outputs)
+    wanted = {op.origin.token for op in live}  # a library call may drop parts of its own work
+    return [
+        op
+        for op in graph.walk()
+        if op not in live
+        and (op.parent is None or (op.parent in live and op.parent.name in ("scan", "while")))
+        and op.origin.token not in wanted
+        and not op.origin.in_forward_pass  # grad computes the loss and drops it
+    ]
+
+
+def _live(graph: Graph, outputs: Sequence[Value]) -> set[Op]:
+    effects = [op for op in graph.ops if op.eqn.effects]
+    live = upstream([*outputs, *(value for op in effects for value in op.inputs)]) | set(effects)
+    for op in list(live):
+        if op.name == "scan":
+            used = [value in outputs or not live.isdisjoint(value.users) for value in op.outputs]
+            live |= _live_in_scan(op, used)
+        else:
+            live |= {inner for body in op.bodies for inner in _live(body, body.outputs)}
+    return live
+
+
+def _live_in_scan(scan: Op, used: list[bool]) -> set[Op]:
+    """A carry is needed if it is returned, or if a later trip reads it for something that is."""
+    body, start = scan.bodies[0], scan.params["num_consts"]
+    while True:
+        outputs = [value for value, keep in zip(body.outputs, used, strict=True) if keep]
+        live = _live(body, outputs)
+        carries = enumerate(body.inputs[start : start + scan.params["num_carry"]])
+        read = {at for at, value in carries if value in outputs or not live.isdisjoint(value.users)}
+        if all(used[at] for at in read):
+            return live
+        used = [keep or at in read for at, keep in enumerate(used)]
+
+
+def _time_s(ops: list[Op]) -> float:
+    by_graph = defaultdict(list)
+    for op in ops:
+        by_graph[op.parent].append(op)
+    return sum(time_alone_s(group) * group[0].trips for group in by_graph.values())
+
+
+def _simplified_away(program: Program, unused: set[Op]) -> tuple[list[Op], float]:
+    """Matrix products that are used, but whose arithmetic the compiled program mostly lacks."""
+    products = [
+        op
+        for op in program.graph.walk()
+        if op.name == "dot_general"
+        and op not in unused
+        and op.outputs[0].aval.dtype.kind == "f"
+        and not (op.in_library and op.parent)
+        and not op.origin.in_forward_pass
+    ]
+    written = sum(work(op) * op.trips for op in products)
+    if written < _HEAVY_WORK or (kept := program.module.flops) is None or kept > written / 4:
+        return [], 0
+    main = max(products, key=work)
+    return products, time_alone_s([main]) * (written - kept) / work(main)

@@ -1,0 +1,282 @@
+"""Watching a call for what JAX compiles, runs and copies in, without patching anything.
+
+Every use of JAX's private parts is here and in `graph._origin`.
+"""
+
+import inspect
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from types import CodeType, FrameType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from perflab.diagnose.source import Line, calling_line, frames, live_stack, owner
+
+MAX_LINKED = 500  # executions whose order and data flow are kept
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What makes JAX choose one compiled program over another, for one function."""
+
+    structure: Any
+    arrays: tuple[tuple[tuple[int, ...], str], ...]  # shape and dtype
+    static: tuple[Any, ...]
+
+    def __str__(self) -> str:
+        arrays = [f"{dtype}{list(shape)}" for shape, dtype in self.arrays[:6]]
+        return f"({', '.join(arrays + [f'{value!r:.40}' for value in self.static[:6]])})"
+
+
+def split_arguments(
+    args: tuple[Any, ...], kwargs: dict[str, Any], numbers: Any, names: Any
+) -> tuple[list[Any], Signature]:
+    """The leaves of the arguments that are traced, and the signature of them all."""
+    numbers = {n if n >= 0 else n + len(args) for n in numbers}
+    static = [a for n, a in enumerate(args) if n in numbers]
+    static += [value for name, value in sorted(kwargs.items()) if name in names]
+    leaves, structure = jax.tree.flatten(
+        (
+            [a for n, a in enumerate(args) if n not in numbers],
+            {name: value for name, value in kwargs.items() if name not in names},
+        )
+    )
+    arrays = [(np.shape(x), str(getattr(x, "dtype", type(x).__name__))) for x in leaves]
+    return leaves, Signature(structure, tuple(arrays), tuple(static))
+
+
+def _options(fun: Any) -> tuple[Any, ...]:
+    """The options of an operation run outside jit, such as a slice's size."""
+    if not getattr(fun, "_apply_primitive", False):
+        return ()
+    params = inspect.getclosurevars(fun).nonlocals["params"]
+    plain = (int, float, tuple, np.dtype)
+    return tuple(v for v in params.values() if isinstance(v, plain) and "lambda" not in repr(v))
+
+
+@dataclass(frozen=True)
+class Compile:
+    name: str
+    line: Line | None
+    backend_s: float
+    function: Any  # None if it was compiled ahead of time, or is one of JAX's operations
+    signature: Signature | None
+
+
+@dataclass
+class Compiles:
+    events: list[Compile] = field(default_factory=list)
+    spans: list[tuple[float, float]] = field(default_factory=list)
+
+    @property
+    def total_s(self) -> float:
+        """Tracing, lowering and compiling. Their spans nest, so each moment counts once."""
+        total = reached = 0.0
+        for start, end in sorted(self.spans):
+            total += max(0.0, end - max(start, reached))
+            reached = max(reached, end)
+        return total
+
+
+@contextmanager
+def compiles() -> Iterator[Compiles | None]:
+    if not hasattr(jax.monitoring, "unregister_event_time_span_listener"):
+        yield None
+        return
+    seen = Compiles()
+
+    def listen(event: str, start_time: float, end_time: float, **details: Any) -> None:
+        if event.startswith("/jax/core/compile/"):
+            seen.spans.append((start_time, end_time))
+        if event.endswith("/backend_compile_duration"):
+            name = str(details.get("fun_name", "a function"))
+            seen.events.append(
+                Compile(name, calling_line(), end_time - start_time, *_being_compiled())
+            )
+
+    jax.monitoring.register_event_time_span_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_time_span_listener(listen)
+
+
+def _being_compiled() -> tuple[Any, Signature | None]:
+    try:
+        for frame in frames(inspect.currentframe()):
+            if frame.f_code.co_name == "call_impl_cache_miss":  # a jit under grad or vmap
+                return None, split_arguments(frame.f_locals["args_"], {}, (), ())[1]
+            if frame.f_code.co_name == "cache_miss":
+                fun, info, args, kwargs = map(frame.f_locals.__getitem__, _CACHE_MISS_LOCALS)
+                found = split_arguments(args, kwargs, info.static_argnums, info.static_argnames)[1]
+                if hasattr(fun, "_apply_primitive"):
+                    return None, Signature(found.structure, found.arrays, _options(fun))
+                return fun, found
+    except Exception:  # an error in a listener would surface in the user's call
+        pass
+    return None, None
+
+
+_CACHE_MISS_LOCALS = ("fun", "jit_info", "args", "kwargs")
+
+
+@dataclass(eq=False)
+class Executable:
+    """One compiled program, with the arguments of its first run."""
+
+    name: str
+    jitted: Any  # None for a program that was compiled ahead of time
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    leaves: list[Any]
+    signature: Signature
+    lines: Counter[Line | None] = field(default_factory=Counter)  # where it ran, and how often
+
+    @property
+    def count(self) -> int:
+        return self.lines.total()
+
+
+@dataclass(frozen=True)
+class Execution:
+    executable: Executable
+    line: Line | None
+    callers: frozenset[CodeType] = frozenset()
+    # For each argument: the execution and output that made it, and its value if it is small.
+    arguments: Sequence[tuple[tuple[int, int] | None, Any]] = ()
+
+
+@dataclass(frozen=True)
+class Transfer:
+    data: Any  # a NumPy array or a list
+    line: Line | None
+    send: Callable[[Any], Any]  # does again what the call did
+
+
+@dataclass
+class Activity:
+    """What one call ran, and which host arrays it sent."""
+
+    executables: dict[Hashable, Executable] = field(default_factory=dict)
+    executions: list[Execution] = field(default_factory=list)
+    transfers: list[Transfer] = field(default_factory=list)
+    error: Exception | None = None
+    _made: dict[int, tuple[Any, int, int]] = field(default_factory=dict)
+    _converting: FrameType | None = None
+
+    def source(self, array: Any) -> tuple[int, int] | None:
+        """Which execution made an array, and as which of its outputs."""
+        made = self._made.get(id(array))
+        return made[1:] if made and made[0]() is array else None
+
+    def ran(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        state = jitted.__getstate__()
+        leaves, signature = split_arguments(
+            args, kwargs, state["static_argnums"], state["static_argnames"]
+        )
+        outputs = jax.tree.leaves(result)
+        if any(isinstance(x, jax.core.Tracer) for x in (*leaves, *outputs)):
+            return
+        key = (id(state.get("fun", jitted)), signature)
+        if key not in self.executables:
+            if not hasattr(jitted, "_fun"):  # a jit under grad or vmap, or a compiled program
+                jitted = jax.jit(state["fun"]) if state.get("fun") else None
+            name = state["function_name"]
+            if getattr(state.get("fun"), "_apply_primitive", False):
+                signature = replace(signature, static=_options(state["fun"]))
+            self.executables[key] = Executable(name, jitted, args, kwargs, leaves, signature)
+        executable, line = self.executables[key], calling_line()
+        executable.lines[line] += 1
+        if self._converting is None:
+            self.transfers += [Transfer(x, line, jax.device_put) for x in leaves if _on_host(x)]
+        if len(self.executions) < MAX_LINKED:
+            callers = frozenset(c for c, _ in live_stack() if owner(c.co_filename) == "framework")
+            arguments = [(self.source(x), x if np.size(x) <= 1000 else None) for x in leaves]
+            for index, output in enumerate(outputs):
+                self._made[id(output)] = (weakref.ref(output), len(self.executions), index)
+            self.executions.append(Execution(executable, line, callers, arguments))
+
+    def after_fast_call(self, *call: Any) -> None:
+        try:
+            self.ran(*call)
+        except Exception as error:
+            self.error = error
+
+    def on_python_event(self, frame: FrameType, event: str, result: Any) -> None:
+        name = frame.f_code.co_name
+        if name not in _WATCHED or "/jax/_src/" not in frame.f_code.co_filename:
+            return
+        try:
+            if event == "return" and frame is self._converting:
+                self._converting = None
+            elif event == "call" and name in _CONVERTERS and self._converting is None:
+                self._converting = frame
+                given = frame.f_locals[frame.f_code.co_varnames[0]]
+                whole = name != "device_put" and isinstance(given, list | tuple)
+                arrays = [given] if whole else filter(_on_host, jax.tree.leaves(given))
+                line, send = calling_line(), _CONVERTERS[name]
+                self.transfers += [Transfer(x, line, send) for x in arrays if not _on_device(x)]
+            elif event == "return" and name.endswith("cache_miss") and result is not None:
+                self.ran(*_slow_call(frame), result[0])
+        except Exception as error:
+            self.error = error
+
+
+_CONVERTERS: dict[str, Any] = {
+    "array": jnp.array,
+    "asarray": jnp.asarray,
+    "device_put": jax.device_put,
+}
+_WATCHED = {*_CONVERTERS, "cache_miss", "call_impl_cache_miss"}
+
+
+def _on_host(value: Any) -> bool:
+    return isinstance(value, np.ndarray)
+
+
+def _on_device(value: Any) -> bool:
+    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+
+
+def _slow_call(frame: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """A call that took the Python path, as first calls and those with callbacks do."""
+    local = frame.f_locals
+    if frame.f_code.co_name == "call_impl_cache_miss":
+        return jax.jit(core.jaxpr_as_fun(local["jaxpr"])), local["args_"], {}
+    from jax._src.pjit import _cpp_pjit
+
+    fun, info, args, kwargs = map(local.__getitem__, _CACHE_MISS_LOCALS)
+    return _cpp_pjit(fun, info), args, kwargs
+
+
+@contextmanager
+def activity() -> Iterator[Activity]:
+    """Watch this thread. If JAX's insides have moved, the call still runs and `error` is set."""
+    seen = Activity()
+    try:
+        from jax._src.api import _post_hook_state as hook  # what jax_debug_nans uses
+
+        earlier_hook = hook.swap_local(seen.after_fast_call)
+    except Exception as error:
+        seen.error = error
+    if seen.error is not None:
+        yield seen
+        return
+    earlier_profiler = sys.getprofile()
+    sys.setprofile(seen.on_python_event)
+    try:
+        yield seen
+    finally:
+        if hasattr(earlier_profiler, "enable"):  # cProfile, which is not callable
+            earlier_profiler.enable()  # type: ignore[union-attr]
+        else:
+            sys.setprofile(earlier_profiler)
+        hook.set_local(earlier_hook)
