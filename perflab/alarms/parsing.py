@@ -14,7 +14,7 @@ from perflab.alarms import messages, scanning, wrappers
 from perflab.alarms.alarm import Alarm
 from perflab.alarms.pairing import Pairing
 from perflab.errors import InputError
-from perflab.hlo import reading
+from perflab.hlo import folders, reading
 
 MAX_NOTEBOOK_BYTES = 200_000_000
 _NOTEBOOK = re.compile(rb'\s*+\{\s*+"(?:cells|nbformat|nbformat_minor)"|\s*+\{\s++"metadata"')
@@ -31,6 +31,8 @@ def parse(text: str | bytes | os.PathLike[str] | IO[Any]) -> list[Alarm]:
     if isinstance(text, os.PathLike):
         return _alarms(reading.read_file(Path(text)), str(text))
     if isinstance(text, str):
+        if folders.names_a_path(text) and Path(text).is_file():
+            raise InputError(f"{text} is a file's name, not its text. Write parse(Path({text!r})).")
         return _alarms(_encode(text), None)
     stream: Any = io.BytesIO(text) if isinstance(text, bytes) else getattr(text, "buffer", text)
     if isinstance(stream, io.StringIO):
@@ -101,7 +103,7 @@ def _notebook_outputs(blocks: Iterable[bytes], name: str) -> Iterator[bytes]:
                 f"{name} is over the limit of {MAX_NOTEBOOK_BYTES // 10**6} MB for a notebook. "
                 "Save the cell's output as text."
             )
-    printed = []
+    printed: list[str] = []
     try:
         for cell in json.loads(data.decode(errors="replace"))["cells"]:
             streams: defaultdict[str, list[str]] = defaultdict(list)

@@ -39,7 +39,8 @@ _MODULE_AFTER = re.compile(
 )
 _KNOWN_OTHER = re.compile(
     rf"(?P<arguments>{loose('Argument initialization is slow')})"
-    rf"|{loose('Acquiring the GIL in PyUserContext::')}[\w\n]{{0,80}}?(?=\s*+{loose('took')}|[^\w\n]|$)"
+    rf"|{loose('Acquiring the GIL in PyUserContext::')}"
+    rf"[\w\n]{{0,80}}?(?=\s*+{loose('took')}|[^\w\n]|$)"
 )
 _METADATA = re.compile(rf"\b(op_name|source_file)=({STRING})")
 _SOURCE_LINE = re.compile(r"\bsource_line=([0-9]{1,9})(?=[ }])")
@@ -61,6 +62,8 @@ def seconds(text: str) -> float | None:
 def conv_autotune(rest: str, is_certain: bool) -> Alarm | None:
     """Read what follows "Trying algorithm". XLA also logs those words for quick candidates."""
     end = _CONV_END.search(rest)
+    if end and "\n" in (span := rest[: end.start()].rstrip()) and span[-1] not in '})">':
+        end = None  # some later line of the log, which does not follow an instruction
     if not end and not is_certain:
         return None
     text = _one_line(rest[: end.start()] if end else rest.partition("\n")[0])

@@ -1,17 +1,15 @@
 """Take off what launchers, containers, loggers, terminals and pastes put around a log's lines.
 
-A wrapper that is not listed here stays on. Its alarms are still found, since messages are matched
-anywhere in a line, but it cannot tell one process from another.
+Wrappers come off one layer at a time, since a terminal may have broken the lines between any two
+layers. One that stays on does little harm: messages are matched anywhere in a line.
 """
 
-import ast
 import html
-import json
 import re
-import warnings
-from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from perflab.alarms import records
 
 
 class Line(NamedTuple):
@@ -34,7 +32,7 @@ _ANONYMOUS = (
     rf"{_LEVEL}(?::[\w.\-]{{1,80}}:|:?(?= |$))",
     r"[-|](?= |$)",
     r"#\d{1,4} \d{1,6}\.\d{1,3}(?= |$)",  # docker build
-    r"[^|\]]{0,60}?\d%\|[^|]{0,400}+\|[^\[\]]{0,40}+\[[^\]]{0,200}+\]",  # tqdm
+    r"(?!b')[^|\]\"]{0,60}?\d%\|[^|]{0,400}+\|[^\[\]]{0,40}+\[[^\]]{0,200}+\]",  # tqdm
 )
 _NAMING = (
     r"\[[\w@.\-]{1,80}, ?\d{1,9}\] ?<std(?:out|err)>:",  # mpirun --tag-output
@@ -47,6 +45,10 @@ _NAMING = (
     r"[\w.\-]{1,80}+(?<=\d):(?= |$)(?! {1,3}\d{1,3}%)",  # pdsh
 )
 _WRAPPER = re.compile(rf"[ \t]{{0,12}}+(?:({'|'.join(_NAMING)})|{'|'.join(_ANONYMOUS)})[ \t]?")
+_WORD = re.compile(r"[ \t]{0,12}+(\S{1,120}+)(?:[ \t]|$)")
+_ALARM_WORD = re.compile(r"Trying|The$|Constant|Very|Slow|Compiling|Argument|Acquiring|slow_op|%")
+_NUMBERED_NAME = re.compile(r"[A-Za-z]{2}\W?\d")
+_DIGITS = re.compile(r"\d+")
 _LOGGER_NAME = re.compile(rf" {{0,8}}{_NAME}:(?= |$)")
 _ENDS_IN_LEVEL = re.compile(rf"{_LEVEL}[\]:]? ?$")
 _VARYING = re.compile(
@@ -56,48 +58,121 @@ _VARYING = re.compile(
 _ANSI = re.compile(r"\x1b(?:\[[0-?]{0,40}+[ -/]?[@-~]|\][^\x07\x1b]{0,2000}+(?:\x07|\x1b\\))")
 _LITTER = re.compile(r"[\x00\x08\ufeff\u200b]| \[repeated \d{1,9}x across cluster\].*")
 _MARKDOWN_ESCAPE = re.compile(r"(?<!\\)\\([_*\[\]<>$])")
-_TEXT_KEYS = ("log", "message", "MESSAGE", "msg", "textPayload", "text", "data", "line", "event")
-_PROCESS_KEYS = re.compile(r"rank|pid|pod|container|host|worker|task|process", re.IGNORECASE)
-_MAX_DEPTH = 4
+_MAX_LAYERS = 16
 
 
-def unwrap(text: str, first_line: int) -> Iterator[Line]:
-    """The lines as the process wrote them, each with the name of that process."""
-    for number, physical in _rejoin(text, first_line):
-        for process, payload in _payloads(physical, "", 0):
-            yield Line(number, process, payload)
+def unwrap(text: str, first_line: int) -> list[Line]:
+    """The lines as their processes wrote them, each with the name of its process."""
+    physical = _ANSI.sub("", text).removesuffix("\n").split("\n")
+    lines = [
+        Line(number, "", each.rstrip("\r")) for number, each in enumerate(physical, first_line)
+    ]
+    for _ in range(_MAX_LAYERS):
+        inner = _without_layer(lines) or _without_common_word(lines) or _rejoin(lines)
+        if inner is lines:
+            break
+        lines = inner
+    return [bare for line in lines for bare in _bare(line)]
 
 
-def _rejoin(text: str, first_line: int) -> Iterator[tuple[int, str]]:
-    """Undo a terminal's hard wrap, which may break a wrapper as well as a message."""
-    lines = [line.rstrip("\r") for line in text.removesuffix("\n").split("\n")]
-    width = max(map(len, lines))
-    full = [(a, b) for a, b in pairwise(lines) if len(a) == len(b) == width > 0]
-    if all(_look(a) == _look(b) for a, b in full):  # not wrapped: at most, ranks that say the same
-        yield from enumerate(lines, first_line)
-        return
-    pieces: list[str] = []
-    for number, (line, following) in enumerate(pairwise([*lines, ""]), first_line):
-        pieces.append(line)
-        if len(line) < width or not following or _look(following) == _look(pieces[0]):
-            yield number - len(pieces) + 1, "".join(pieces)
-            pieces = []
-
-
-def _look(line: str) -> str:
-    """How a line starts, whatever its numbers."""
-    return re.sub(r" *\d+", "0", line[:24])[: 2 if line.startswith("> ") else 3]
-
-
-def _payloads(line: str, process: str, depth: int) -> Iterator[tuple[str, str]]:
-    for part in _ANSI.sub("", line).split("\r") if "\r" in line or "\x1b" in line else [line]:
-        name, text = _peel(_clean(part))
-        name = " ".join(f"{process} {name}".split())
-        if depth < _MAX_DEPTH and (quoted := _unquote(text)):
-            for inner in quoted.text.removesuffix("\n").split("\n"):
-                yield from _payloads(inner.rstrip("\r"), f"{name} {quoted.process}", depth + 1)
+def _without_layer(lines: list[Line]) -> list[Line]:
+    """The lines less their first wrapper, if every one of them has one."""
+    inner = []
+    for line in lines:
+        if not line.text.strip():
+            inner.append(line)
+        elif peeled := _peel(line):
+            inner += peeled
         else:
-            yield name, text
+            return []
+    return inner if any(line.text.strip() for line in inner) else []
+
+
+def _without_common_word(lines: list[Line]) -> list[Line]:
+    """An unknown wrapper shows as a first word that is the same on every line, but for numbers."""
+    inner, form = [], None
+    for line in lines:
+        if not (word := _WORD.match(line.text)) or _ALARM_WORD.search(word[1]):
+            return []
+        if (own_form := _DIGITS.sub("0", word[1])) != (form := form or own_form):
+            return []
+        name = _name(word[1])
+        inner.append(_inside(line, name if _NUMBERED_NAME.search(name) else "", word.end()))
+    return inner if len(lines) > 2 else []
+
+
+def _rejoin(lines: list[Line]) -> list[Line]:
+    """Undo a terminal's hard wrap, which may break a wrapper as well as a message."""
+    width = max(len(line.text) for line in lines)
+
+    def goes_on(first: Line, line: Line, following: Line) -> bool:
+        is_full = len(line.text) == width and bool(following.text)
+        start = _form(first.text) if is_full else None
+        is_new = start is not None and start == _form(following.text)
+        return is_full and not is_new and following.process == line.process
+
+    def shows_a_wrap(line: Line, following: Line) -> bool:
+        if not goes_on(line, line, following):
+            return False
+        if line.text.startswith('{"'):
+            return not line.text.endswith("}")
+        alike = len({_DIGITS.sub("0", each.text[:40])[:12] for each in (line, following)}) == 1
+        return len(following.text) == width and not alike
+
+    if not any(shows_a_wrap(*pair) for pair in pairwise(lines)):
+        return lines
+    groups = [[lines[0]]]
+    for line, following in pairwise(lines):
+        if goes_on(groups[-1][0], line, following):
+            groups[-1].append(following)
+        else:
+            groups.append([following])
+    return [group[0]._replace(text="".join(line.text for line in group)) for group in groups]
+
+
+def _form(text: str) -> str | None:
+    """What a line's first wrapper looks like, whatever its numbers."""
+    if text.startswith('{"'):
+        return text[:6]
+    wrapper = _WRAPPER.match(text)
+    return re.sub(r"[\d ]", "0", wrapper[0].rstrip())[:6] if wrapper else None
+
+
+def _bare(line: Line, depth: int = 0) -> list[Line]:
+    """One line with no wrapper at all, in a log where only some lines have one."""
+    if not line.text:
+        return [line]
+    if depth < _MAX_LAYERS and (peeled := _peel(line)):
+        return [bare for inner in peeled for bare in _bare(inner, depth + 1)]
+    if "\r" in line.text:  # a progress bar redrew the line
+        parts = (line._replace(text=part) for part in line.text.split("\r"))
+        return [bare for part in parts for bare in _bare(part, depth + 1)]
+    cleaned = _clean(line.text)
+    if cleaned == line.text or depth >= _MAX_LAYERS:
+        return [line]
+    return _bare(line._replace(text=cleaned), depth + 1)
+
+
+def _peel(line: Line) -> list[Line] | None:
+    """What lies inside a line's first wrapper. A record may hold several lines."""
+    if wrapper := _WRAPPER.match(line.text):
+        name, end = _name(wrapper[1]) if wrapper[1] else "", wrapper.end()
+        if (logger := _LOGGER_NAME.match(line.text, end)) and _ENDS_IN_LEVEL.search(wrapper[0]):
+            name, end = logger[0].strip(" :"), logger.end() + 1
+        return [_inside(line, name, end)]
+    if record := records.unquote(line.text):
+        process, texts = f"{line.process} {record[0]}".strip(), _ANSI.sub("", record[1])
+        return [Line(line.number, process, text.rstrip("\r")) for text in texts.split("\n")]
+    return None
+
+
+def _inside(line: Line, name: str, start: int) -> Line:
+    process = f"{line.process} {name}".lstrip() if name else line.process
+    return Line(line.number, process, line.text[start:])
+
+
+def _name(label: str) -> str:
+    return " ".join(_VARYING.sub("", label).strip("[]()<>:|-+, ").split())
 
 
 def _clean(line: str) -> str:
@@ -106,63 +181,3 @@ def _clean(line: str) -> str:
     if "&gt;" in line or "&quot;" in line:
         line = re.sub(r"&#?\w{2,6};", lambda entity: html.unescape(entity[0]), line)
     return _MARKDOWN_ESCAPE.sub(r"\1", line) if "\\" in line else line
-
-
-def _peel(line: str) -> tuple[str, str]:
-    """The process that a line's wrappers name, and the rest of the line."""
-    names, at = [], 0
-    while at < 1000 and (wrapper := _WRAPPER.match(line, at)):
-        at = wrapper.end()
-        if wrapper[1] and (name := _VARYING.sub("", wrapper[1]).strip("[]()<>:|-+, ")):
-            names.append(name)
-        elif _ENDS_IN_LEVEL.search(wrapper[0]) and (logger := _LOGGER_NAME.match(line, at)):
-            names.append(logger[0].strip(" :"))
-            at = logger.end() + 1
-    return " ".join(names), line[at:]
-
-
-def _unquote(text: str) -> Line | None:
-    """The text inside a JSON record, a JSON string or a Python bytes literal."""
-    text = text.strip(" ,")
-    if (
-        len(text) < 3
-        or text[-1] not in "}]\"'"
-        or not text.startswith(("{", "[{", '"', "b'", 'b"'))
-    ):
-        return None
-    try:
-        if text[0] == "b":
-            with warnings.catch_warnings(action="ignore"):  # an odd escape is not the user's code
-                literal = ast.literal_eval(text) if len(text) < 100_000 else None
-            return Line(0, "", literal.decode(errors="replace")) if type(literal) is bytes else None
-        if text[0] == '"':
-            record = json.loads(f"{{{text}}}" if re.match(r'"\w++": ', text) else text)
-        else:
-            record = json.loads(text[1:] if text[0] == "[" and text[-1] == "}" else text)
-        # A wrapped line of HLO may be one string and no more, but it has no space or line feed.
-        if isinstance(record, str) and not re.search(r"\s", record):
-            return None
-        texts = list(_texts(record))
-        return Line(0, " ".join(_process_names(record)), "\n".join(texts)) if texts else None
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return None
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value.removesuffix("\n")
-    elif isinstance(value, list):
-        for item in value:
-            yield from _texts(item)
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            if key in _TEXT_KEYS or isinstance(item, dict):
-                yield from _texts(item)
-
-
-def _process_names(value: Any) -> Iterator[str]:
-    for key, item in value.items() if isinstance(value, dict) else ():
-        if isinstance(item, dict):
-            yield from _process_names(item)
-        elif _PROCESS_KEYS.search(key) and not isinstance(item, list):
-            yield str(item)[:80]

@@ -5,8 +5,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from perflab.errors import InputError, MissingPackage, install_hint
+from perflab.errors import InputError, MissingPackage, install_hint, require
 
+_PRIVATE_API = "jaxlib.xla_client"
 # XLA's GpuTargetConfigProto, with the figures of an H100 SXM.
 TARGETS = {
     "h100": """
@@ -53,17 +54,14 @@ def device(target: str) -> Any:
     except NotImplementedError:
         # With no driver, JAX keeps the plugin only if JAX_PLATFORMS was set. Registering it now
         # would make CUDA the default backend after the next reset, so use it unregistered.
-        from jax._src.lib import xla_client
-
+        xla_client = require(_PRIVATE_API)
         topology = xla_client.make_c_api_device_topology(_load_plugin(), "", **options)
         return topology._make_compile_only_devices()[0]
 
 
 @cache  # a process can load it only once
 def _load_plugin() -> Any:
-    from jax._src.lib import xla_client
-
-    return xla_client.load_pjrt_plugin_dynamically("cuda", str(_plugin()))
+    return require(_PRIVATE_API).load_pjrt_plugin_dynamically("cuda", str(_plugin()))
 
 
 def _plugin() -> Path | None:

@@ -92,6 +92,18 @@ class Dump(Displayable):
         return [heading, f"Compiled for {self.target}, not run. Memory: {self.memory}", *rest]
 
 
+Program = Module | Dump | Stage | str | os.PathLike[str]
+
+
+def as_module(program: Program) -> Module:
+    """A dump stands for its optimized program."""
+    if isinstance(program, Dump):
+        return program.optimized
+    if isinstance(program, Stage):
+        return program.module
+    return program if isinstance(program, Module) else parse(program)
+
+
 def dump(
     fn: Callable[..., Any],
     *args: Any,
@@ -190,11 +202,9 @@ def _lower_for(device: Any, jitted: Any, args: tuple[Any, ...], kwargs: Mapping[
         dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
         return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding, weak_type=weak)
 
-    if not any(map(_is_array, jax.tree.leaves((args, kwargs)))):
-        # Nothing would place the program, so it would be compiled for this machine.
-        return jax.jit(lambda: jitted(*args, **kwargs), out_shardings=sharding).lower()
     args, kwargs = jax.tree.map(abstract, (args, kwargs))
-    return jitted.lower(*args, **kwargs)
+    with jax.default_device(device):  # for a program that uses none of its array arguments
+        return jitted.lower(*args, **kwargs)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ _STAGE_FILE = re.compile(
 
 
 @dataclass(frozen=True)
-class Program:
+class Compilation:
     """The HLO files of one compilation."""
 
     name: str
@@ -33,8 +33,12 @@ class Program:
         stages = [self.unoptimized, *(path for _, path in self.passes), self.optimized]
         return [path for path in stages if path][-1]
 
+    @property
+    def text_bytes(self) -> int:
+        return self.latest.stat().st_size
 
-def programs(folder: Path) -> list[Program]:
+
+def programs(folder: Path) -> list[Compilation]:
     """The compilations in a dump folder, in order."""
     found: dict[str, list[re.Match[str]]] = {}
     try:
@@ -49,7 +53,7 @@ def programs(folder: Path) -> list[Program]:
             "Make one with perflab.hlo.dump(fn, *args, to=folder), or name an HLO file."
         )
     return [
-        Program(
+        Compilation(
             name,
             next((folder / m[0] for m in files if m["before"]), None),
             [(f"{m['pipeline']}/{m['pass']}", folder / m[0]) for m in files if m["pass"]],
@@ -63,12 +67,19 @@ def names_a_path(text: str) -> bool:
     return bool(text) and len(text) < 4096 and "\n" not in text and os.path.lexists(text)
 
 
-def main_file(path: str | os.PathLike[str]) -> Path:
-    """A file itself, or a dump folder's largest program: the rest are mostly JAX's own helpers."""
-    if not (path := Path(path)).is_dir():
-        return path
-    latest = [program.latest for program in programs(path)]
-    return max(reversed(latest), key=lambda file: file.stat().st_size)
+def choose(folder: Path, name: str = "") -> Compilation:
+    """The largest program whose name holds `name`. The rest are mostly JAX's own helpers."""
+    found = programs(folder)
+    if not (matching := [program for program in found if name in program.name]):
+        names = ", ".join(program.name for program in found[:20])
+        raise InputError(f"No program in {folder} is named like {name!r}. It has: {names}.")
+    return max(reversed(matching), key=lambda program: program.text_bytes)
+
+
+def main_file(path: str | os.PathLike[str], name: str = "") -> Path:
+    """A file itself, or the last stage of a dump folder's chosen program."""
+    path = Path(path)
+    return choose(path, name).latest if path.is_dir() or name else path
 
 
 def read_text(path: Path) -> str:

@@ -88,17 +88,16 @@ class _Parser:
                 self.fail(f"{error}, or the `}}` that closes {name}")
             if not op.name or op.name in instructions:
                 self.fail("each instruction needs a name of its own")
+            try:
+                op.operand_shapes = tuple([instructions[each].shape for each in op.operands])
+            except KeyError as error:
+                self.fail(f"operand {error} is not defined above, in {name}")
             op.computation = name
             instructions[op.name] = op
             self.starts[op], self.at = self.at, end
         if not instructions:
             self.fail(f"computation {name} is empty")
         _, self.at = read_attributes(self.text, self.at + 1)
-        for op in instructions.values():
-            try:
-                op.operand_shapes = tuple([instructions[each].shape for each in op.operands])
-            except KeyError as error:
-                self.fail(f"operand {error} is not defined in {name}", self.starts[op])
         last = next(reversed(instructions.values()))
         root = next((op for op in instructions.values() if op.is_root), last)
         root.is_root = True

@@ -37,7 +37,7 @@ def read_stream(stream: BinaryIO, name: str) -> Iterator[bytes]:
     if first.startswith(b"\x1f\x8b"):
         blocks = _unzip(_Replay(first, stream), name)
         first = next(blocks, b"")
-    if (encoding := _encoding(first[:8192], name)) == "utf-8":
+    if (encoding := _encoding(first, name)) == "utf-8":
         yield first.removeprefix(codecs.BOM_UTF8)
         yield from blocks
     else:
@@ -70,7 +70,8 @@ def _unzip(stream: _Replay, name: str) -> Iterator[bytes]:
         ) from None
 
 
-def _encoding(sample: bytes, name: str) -> str:
+def _encoding(first: bytes, name: str) -> str:
+    sample = first[:8192]
     for mark, encoding in _MARKS:
         if sample.startswith(mark):
             return encoding
@@ -81,6 +82,7 @@ def _encoding(sample: bytes, name: str) -> str:
     rest = sample.strip(b"\0")
     controls = len(rest) - len(rest.translate(None, _BINARY_BYTES))
     zeros = sum(map(bool, rest.split(b"\0"))) - 1
-    if sample.startswith(_ARCHIVES) or controls + zeros > max(4, len(rest) // 50):
+    only_zeros = 0 < len(first) == first.count(0) and len(first) < _BLOCK_BYTES
+    if only_zeros or sample.startswith(_ARCHIVES) or controls + zeros > max(4, len(rest) // 50):
         raise InputError(f"{name} is a binary file. Give plain or gzipped text.")
     return "utf-8"

@@ -1,0 +1,180 @@
+"""What changed between two programs. Names, order and metadata do not count."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+
+from perflab.display import Block, Displayable, Heading, Table
+from perflab.hlo.dumping import Program, as_module
+from perflab.hlo.instructions import BOOKKEEPING, CALLING_ATTRIBUTES, Instruction
+from perflab.hlo.modules import Module, shorten
+from perflab.hlo.shapes import Shape
+from perflab.hlo.syntax import COMMENT
+
+_NAMES_AND_NUMBERING = {"metadata", "origin", "channel_id", "control-predecessors"}
+_IGNORED = _NAMES_AND_NUMBERING | set(CALLING_ATTRIBUTES)
+_SHOWN = 40
+
+
+@dataclass(frozen=True, repr=False)
+class Diff(Displayable):
+    """The change from one program to another. It is true if there is any."""
+
+    before: Module
+    after: Module
+    same: bool
+    removed: Sequence[Instruction]
+    added: Sequence[Instruction]
+    rewired: Sequence[Instruction]  # in both programs, but fed by something else
+
+    @property
+    def op_counts(self) -> dict[str, int]:
+        """How many more of each opcode there are now, for those whose count changed."""
+        change = self.after.op_counts
+        change.subtract(self.before.op_counts)
+        return {opcode: count for opcode, count in sorted(change.items()) if count}
+
+    def __bool__(self) -> bool:
+        return not self.same
+
+    def _blocks(self) -> Sequence[Block]:
+        before, after = self.before, self.after
+        if self.same:
+            elided = any("..." in op.literal for op in after.find("constant"))
+            caveat = " Large constants are left out of the text, and so are not compared."
+            return [f"The programs are the same, names and order aside.{caveat * elided}"]
+        old_counts, new_counts = before.op_counts, after.op_counts
+        totals: list[list[object]] = [
+            ["instructions", len(before.instructions), len(after.instructions)],
+            ["kernels", len(before.kernels), len(after.kernels)],
+            ["work", shorten(before.flop_count), shorten(after.flop_count)],
+            *(
+                [op, old_counts[op], new_counts[op]]
+                for op in self.op_counts
+                if op not in BOOKKEEPING
+            ),
+        ]
+        if _aliases(before) != _aliases(after):
+            totals.append(["donated inputs", *(shorten(_aliases(m)) for m in (before, after))])
+        blocks: list[Block] = [
+            Heading(f"{before.name} to {after.name}"),
+            Table(["", "before", "after"], totals),
+        ]
+        rows = self._changes(is_shown=_does_work) or self._changes(is_shown=lambda op: True)
+        if rows:
+            blocks.append(Table(["change", "count", "instruction", "source"], rows[:_SHOWN]))
+        if len(rows) > _SHOWN:
+            blocks.append(f"{len(rows) - _SHOWN:,} smaller changes are not listed.")
+        return blocks
+
+    def _changes(self, is_shown: Callable[[Instruction], bool]) -> list[list[object]]:
+        """Like changes counted together, those with the most work and the most bytes first."""
+        groups: dict[tuple[str, str], tuple[Module, list[Instruction]]] = {}
+        for change, module, ops in (
+            ("removed", self.before, self.removed),
+            ("added", self.after, self.added),
+            ("rewired", self.after, self.rewired),
+        ):
+            for op in filter(is_shown, ops):
+                groups.setdefault((change, _outline(op)), (module, []))[1].append(op)
+
+        def weight(key: tuple[str, str]) -> tuple[int, int]:
+            module, [op, *_] = groups[key]
+            return module.flops_of(op).at_least, op.shape.bytes
+
+        rows: list[list[object]] = []
+        for key in sorted(groups, key=weight, reverse=True):
+            module, ops = groups[key]
+            source = module.source(ops[0]) if len(rows) < _SHOWN else ""
+            rows.append([key[0], len(ops), shorten(key[1], 110), source])
+        return rows
+
+
+def diff(a: Program, b: Program) -> Diff:
+    """Compare two dumps, passes, parsed modules, texts or files."""
+    before, after = as_module(a), as_module(b)
+    numbers: dict[Hashable, int] = {}
+    (old, old_whole), (new, new_whole) = _identify(before, numbers), _identify(after, numbers)
+
+    # Set aside what is computed in the very same way, then match the rest by outline alone.
+    old_rest, new_rest = _unmatched(list(old), list(new), lambda op: old.get(op, new.get(op)))
+    removed, added = _unmatched(old_rest, new_rest, _outline)
+    differing, is_added = set(new_rest), set(added)
+    rewired = [
+        op
+        for op in new_rest
+        if op not in is_added
+        and differing.isdisjoint(after.operands(op))
+        and differing.isdisjoint(after.inside(op))
+    ]
+    same = old_whole == new_whole and _aliases(before) == _aliases(after)
+    return Diff(before, after, same, removed, added, rewired)
+
+
+def _identify(module: Module, numbers: dict[Hashable, int]) -> tuple[dict[Instruction, int], int]:
+    """Number instructions, and the program, so that two agree only if all they depend on does."""
+    ids: dict[Instruction, int] = {}
+    wholes: dict[str, int] = {}
+    for name, computation in module.computations.items():
+        for op in computation.instructions.values():
+            inputs = tuple(ids[operand] for operand in module.operands(op))
+            key = (_outline(op), inputs, tuple(wholes[callee] for callee in op.called))
+            ids[op] = numbers.setdefault(key, len(numbers))
+        members = tuple(sorted(ids[op] for op in computation.instructions.values()))
+        wholes[name] = numbers.setdefault((ids[computation.root], members), len(numbers))
+    return ids, wholes[module.entry.name]
+
+
+def _unmatched(
+    old: Sequence[Instruction], new: Sequence[Instruction], key: Callable[[Instruction], Hashable]
+) -> tuple[list[Instruction], list[Instruction]]:
+    keys: Mapping[Instruction, Hashable] = {op: key(op) for op in (*old, *new)}
+
+    def surplus(ops: Sequence[Instruction], others: Sequence[Instruction]) -> list[Instruction]:
+        spare = Counter(keys[op] for op in others)
+        left = []
+        for op in ops:
+            spare[keys[op]] -= 1
+            if spare[keys[op]] < 0:
+                left.append(op)
+        return left
+
+    return surplus(old, new), surplus(new, old)
+
+
+def _outline(op: Instruction) -> str:
+    """An instruction with no name in it."""
+    settings = [
+        f", {key}={_sorted_json(value) if key == 'backend_config' else value}"
+        for key, value in op.attributes.items()
+        if key not in _IGNORED
+    ]
+    inside = COMMENT.sub("", op.literal) or ", ".join(map(_with_layout, op.operand_shapes))
+    return f"{_with_layout(op.shape)} {op.opcode}({inside}){''.join(settings)}"
+
+
+@lru_cache(maxsize=1024)
+def _sorted_json(text: str) -> str:
+    """XLA prints a backend's settings in no fixed order."""
+    with suppress(ValueError, RecursionError):
+        return json.dumps(json.loads(text), sort_keys=True, separators=(",", ":"))
+    return text
+
+
+def _with_layout(shape: Shape) -> str:
+    """A layout is shown only where it is not the default, row-major one."""
+    if shape.dtype == "tuple":
+        return f"({', '.join(map(_with_layout, shape.parts))})"
+    row_major = f"{{{','.join(map(str, reversed(range(len(shape.dims)))))}}}"
+    return f"{shape}{'' if shape.layout == row_major else shape.layout}"
+
+
+def _does_work(op: Instruction) -> bool:
+    return op.opcode == "constant" or op.opcode not in BOOKKEEPING
+
+
+def _aliases(module: Module) -> str:
+    return module.attributes.get("input_output_alias", "none")
