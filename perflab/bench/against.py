@@ -11,15 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from perflab.bench import comparison, files, git, runner
+from perflab.bench import comparison, files, git, intervals, runner
 from perflab.bench.options import Options
 from perflab.bench.processes import Failure, Worker, end_group
 from perflab.bench.results import Git, Pairing, Result, Run
 from perflab.errors import InputError
 
 LOOKS = (5, 8, 12, 18)  # the numbers of process pairs after which a run may stop
-BUDGET_S = 0.25
-_ROUNDS = 25
+BUDGET_S = 0.2
+_ROUNDS = 24
 _NARROW = 1.04  # an interval this narrow, high over low, has little more to tell
 
 
@@ -188,9 +188,11 @@ def _interleave(
 
 
 def is_settled(change: comparison.Change, threshold: float | None) -> bool:
-    """Whether more processes are unlikely to change the verdict, or the gate's decision."""
-    gate_is_open = threshold is not None and change.low <= 1 + threshold < change.high
-    decided = change.verdict != "inconclusive" and not gate_is_open
+    """Whether more processes are unlikely to change the verdict or, given a gate, its decision."""
+    if threshold is None:
+        decided = change.verdict != "inconclusive"
+    else:
+        decided = change.high <= 1 + threshold or change.low > 1 + max(threshold, intervals.MARGIN)
     return decided or change.high <= change.low * _NARROW
 
 
@@ -219,10 +221,11 @@ def _pair(
         for name in workers:
             turn(name, "start", target.name, offered)
         budget_s = options.budget_s or BUDGET_S
-        plan = runner.rounds(options.iterations, 2 * budget_s, most=_ROUNDS)
-        for calls, order in zip(plan, _orders(list(workers)), strict=False):
+        # Time for both sides, and as much again for the turns that a busy machine delays.
+        plan = runner.rounds(options.iterations, 4 * budget_s, most=_ROUNDS)
+        for index, (calls, order) in enumerate(zip(plan, _orders(list(workers)), strict=False)):
             for name in order:
-                turn(name, "round", budget_s / _ROUNDS, calls)
+                turn(name, "round", budget_s / _ROUNDS, calls, index // 4)
         return {name: turn(name, "finish") for name in workers}
 
 

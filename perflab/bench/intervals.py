@@ -28,9 +28,7 @@ def _log_median(samples_s: Sequence[float]) -> float:
 
 
 def paired(old: Result, new: Result, path: RegionPath) -> Ratio:
-    """Student's interval over pairs of processes that took turns, so that drift cancels."""
-    from scipy.special import stdtrit
-
+    """An interval over pairs of processes that took turns, so that drift cancels."""
     logs = []
     for before, after in zip(old.processes, new.processes, strict=False):
         rounds = zip(before.rounds_s(path), after.rounds_s(path), strict=False)
@@ -40,9 +38,22 @@ def paired(old: Result, new: Result, path: RegionPath) -> Ratio:
         return Ratio(separate([old], [new], path, drift=0).value, 0.0, math.inf, "inconclusive")
     # Each chance to stop early gets an equal share of the error rate (Bonferroni).
     error_rate = (1 - CONFIDENCE) / (new.pairing.looks if new.pairing else 1)
-    half = stdtrit(len(logs) - 1, 1 - error_rate / 2) * math.sqrt(variance(logs) / len(logs))
-    centre = fmean(logs)
+    centre, half = _trimmed_mean(logs, error_rate)
     return _from_logs(centre, centre - half, centre + half)
+
+
+def _trimmed_mean(values: Sequence[float], error_rate: float) -> tuple[float, float]:
+    """Tukey and McLaughlin's mean and half-width, which one unlucky process cannot wreck.
+
+    Below 7 values nothing is trimmed, and this is Student's interval.
+    """
+    from scipy.special import stdtrit
+
+    count, cut = len(values), (len(values) - 2) // 5
+    kept = sorted(values)[cut : count - cut]
+    winsorised = [kept[0]] * cut + kept + [kept[-1]] * cut
+    error = math.sqrt(variance(winsorised) * (count - 1) / (len(kept) * (len(kept) - 1)))
+    return fmean(kept), stdtrit(len(kept) - 1, 1 - error_rate / 2) * error
 
 
 def separate(

@@ -13,6 +13,8 @@ from typing import Any
 from perflab.bench import importing, registry
 from perflab.bench.sampling import Sampler
 
+_RUNNER = ("importing", "registry", "runner", "sampling", "worker")
+
 
 class Service:
     """What the parent may ask for. Arguments and answers are plain data."""
@@ -33,7 +35,9 @@ class Service:
     def start(self, name: str, offered: dict[str, Any]) -> None:
         self._sampler = Sampler(self._benchmarks[name], offered)
 
-    def round(self, seconds: float, calls: int | None) -> None:
+    def round(self, seconds: float, calls: int | None, core: int | None = None) -> None:
+        if core is not None:
+            _move_to_core(core)
         self._sampler.round(seconds, calls)
 
     def yardstick(self) -> None:
@@ -68,6 +72,18 @@ def serve(channel: int, lifeline: int) -> None:
         connection.send(answer)
 
 
+def _move_to_core(index: int) -> None:
+    """Put this thread on a core, and leave it free to go.
+
+    A neighbour can slow one core for seconds. Two versions that each kept to a core of their own
+    would take that for a change in the code.
+    """
+    if hasattr(os, "sched_setaffinity"):
+        allowed = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [allowed[index % len(allowed)]])
+        os.sched_setaffinity(0, allowed)
+
+
 def _die_with_parent(lifeline: int) -> None:
     os.read(lifeline, 1)  # returns when the parent is gone, however it went
     os.killpg(0, signal.SIGKILL)
@@ -83,6 +99,3 @@ def describe(error: BaseException) -> str:
         if frame.filename not in runner and not frame.filename.startswith("<frozen")
     ]
     return "".join(report.format()).rstrip()
-
-
-_RUNNER = ("importing", "registry", "runner", "sampling", "worker")

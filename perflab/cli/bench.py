@@ -49,7 +49,7 @@ def bench(
     ] = None,
     budget: Annotated[
         float | None,
-        typer.Option(metavar="S", help="Seconds of sampling in each process. Default: 1, or 0.25."),
+        typer.Option(metavar="S", help="Seconds of sampling in each process. Default: 1, or 0.2."),
     ] = None,
     processes: Annotated[
         int | None,

@@ -93,6 +93,15 @@ def test_stopping_early_keeps_the_error_rate_and_finds_ten_percent():
     assert sum(simulate_against(random, 1.1).verdict == "slower" for _ in range(40)) >= 38
 
 
+def test_one_unlucky_process_hides_no_slowdown():
+    old, new = (
+        result(processes=tuple(process([t]) for t in times), pairing=Pairing("id", side, 4))
+        for side, times in [("old", [1] * 8), ("new", [1.1, 1.11, 1.09, 0.2, 1.1, 1.1, 1.11, 1.09])]
+    )
+    [change] = diff(old, new).changes
+    assert (change.verdict, change.ratio) == ("slower", pytest.approx(1.1, abs=0.005))
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
