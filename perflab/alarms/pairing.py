@@ -103,7 +103,9 @@ def _is_part_of_same(start: Alarm, repeat: Alarm) -> bool:
         return False
     if any(alarm.kind == "other" and not alarm.text for alarm in (start, repeat)):
         return repeat.kind == "slow_compile"  # the one kind whose first line says nothing
-    texts = (wording.squeeze(f"{a.kind}{a.algorithm or ''}{a.text[:2000]}") for a in (start, repeat))
+    texts = (
+        wording.squeeze(f"{a.kind}{a.algorithm or ''}{a.text[:2000]}") for a in (start, repeat)
+    )
     shorter, longer = sorted(texts, key=len)
     return longer.startswith(shorter.rstrip(".…"))
 

@@ -1,7 +1,7 @@
 """Find the few stretches of a long log that may hold an alarm, without reading it line by line.
 
-A stretch starts at any 16 bytes in a row of an alarm's fixed wording, so a phrase that a terminal
-broke in two is still found. Any 16 bytes hold a whole aligned 8-byte word. One vectorised look-up
+A stretch starts at any 19 bytes in a row of an alarm's fixed wording, so a phrase that a terminal
+broke in two is still found. Those bytes hold a whole aligned 8-byte word. One vectorised look-up
 for each word therefore rules out nearly all of the log, for every phrase at once.
 """
 
@@ -15,25 +15,26 @@ from numpy.typing import NDArray
 from perflab.errors import InputError
 
 MAX_LINE_BYTES = 8_000_000
+_OPENINGS = (b"Constant folding an instruction is taking > ", b' custom_call_target="__cudnn$conv')
+_CLOSINGS = (b"This isn't necessarily a bug; constant-folding", b'"cudnn_conv_backend_config":{"')
+# Words that other programs also log, such as "The operation took", are left out.
 _PHRASES = (
     b"xla/service/slow_operation_alarm.cc:",
-    b"] The operation took ",
     b"Trying algorithm eng",
-    b' custom_call_target="__cudnn$conv',
-    b"} is taking a while...",
-    b"Constant folding an instruction is taking > ",
-    b"This isn't necessarily a bug; constant-folding",
     b"Very slow compile? If you want to file a bug",
     b"Very slow compile?  If you want to file a bug",
     b"Slow compile? XLA was built without",
     b"Slow compile?  XLA was built without",
-    b"Argument initialization is slow. Consider",
+    b"Argument initializat",
+    b"ation is slow. Consider changing --hlo_argument_mode",
     b"Acquiring the GIL in PyUserContext::",
 )
-_ALWAYS_READ = 1 << 16  # a paste is read whole, however narrowly it is wrapped
-_BEFORE, _AFTER = 1024, 3072
-# When many ranks print at once, their first lines all come before any rank's later lines.
-_FURTHER_FOR_EACH_HIT, _FURTHEST = 128, 1 << 20
+_PASTE_BYTES = 1 << 16  # a log this short is read whole, however narrowly it is wrapped
+_BEFORE, _AFTER = 384, 768
+# An instruction has little fixed wording, and when many ranks print at once, all their openings
+# come before it. So each word of an opening extends the stretch, until a closing takes that back.
+_BYTES_FOR_EACH_OPENING, _MAX_OPENINGS = 1024, 4096
+_PLAIN, _OPENS, _CLOSES = 1, 2, 3
 _HASH_BITS = 18
 
 
@@ -48,18 +49,23 @@ class Stretch(NamedTuple):
 def stretches(blocks: Iterable[bytes], name: str) -> Iterator[Stretch]:
     carried = b""  # an unfinished line, after the lines that the next hit may need as its context
     line = 1  # the number of the first line in `carried`
-    read_to, wanted_to = 0, _ALWAYS_READ  # offsets from the start of `carried`
-    for block, is_last in _with_end(blocks):
+    openings = 0
+    read_to = wanted_to = 0  # offsets from the start of `carried`
+    for index, (block, is_last) in enumerate(_with_end(blocks)):
         data = carried + block
+        if is_last and index == 0 and len(data) <= _PASTE_BYTES:
+            yield Stretch(data.decode(errors="replace"), 1, False)
+            return
         end = len(data) if is_last else _line_start(data, len(data))
         if len(data) > MAX_LINE_BYTES:
             _check_line_length(data, line, name)
         ranges = [[0, wanted_to]] if wanted_to > 0 else []
-        for hit in _hits(data, end):
+        for hit, role in _hits(data, end):
             if hit - _BEFORE > wanted_to or not ranges:
                 ranges.append([max(hit - _BEFORE, 0), 0])
-            wanted_to = min(max(wanted_to + _FURTHER_FOR_EACH_HIT, hit + _AFTER), hit + _FURTHEST)
-            ranges[-1][1] = wanted_to
+            openings = openings if hit - _BEFORE <= wanted_to else 0
+            openings = min(max(openings + (role == _OPENS) - (role == _CLOSES), 0), _MAX_OPENINGS)
+            ranges[-1][1] = wanted_to = hit + _AFTER + openings * _BYTES_FOR_EACH_OPENING
         counted_to = 0
         for first, last in ranges:
             start = max(_line_start(data, first), read_to)
@@ -105,16 +111,20 @@ def _check_line_length(data: bytes, first_line: int, name: str) -> None:
             )
 
 
-def _hits(data: bytes, end: int) -> list[int]:
-    """Offsets of aligned words that lie within 16 bytes of some phrase, with rare false ones."""
+def _hits(data: bytes, end: int) -> Iterable[tuple[int, int]]:
+    """The offset and role of each aligned word inside some phrase, with rare false ones."""
     if end < 16:
         return []
-    is_known = _known_words()
-    at = np.flatnonzero(is_known.take(_hash(np.frombuffer(data, np.uint64, end // 8)))) * 8
+    roles = _roles()
+    role = roles.take(_hash(np.frombuffer(data, np.uint64, end // 8)))
+    found = np.flatnonzero(role != 0)
     words = _every_word(data, end)
-    around = np.clip(at[:, None] + np.arange(-8, 9), 0, len(words) - 1)
-    known = is_known.take(_hash(words[around]))
-    return at[(known[:, :9] & known[:, 4:13] & known[:, 8:]).any(axis=1)].tolist()
+    far_left, left, right, far_right = (
+        roles.take(_hash(words[np.minimum(found * 8 + shift, len(words) - 1)])) != 0
+        for shift in (-8, -4, 4, 8)
+    )
+    found = found[(left & (far_left | right)) | (right & far_right)]
+    return zip((found * 8).tolist(), role[found].tolist(), strict=True)
 
 
 def _every_word(data: bytes, end: int) -> NDArray[np.uint64]:
@@ -129,8 +139,10 @@ def _hash(words: NDArray[np.uint64]) -> NDArray[np.int64]:
 
 
 @cache
-def _known_words() -> NDArray[np.bool_]:
-    table = np.zeros(1 << _HASH_BITS, bool)
-    for phrase in _PHRASES:
-        table[_hash(_every_word(phrase, len(phrase)))] = True
+def _roles() -> NDArray[np.uint8]:
+    """By the hash of a word, what kind of phrase has it. 0 is none."""
+    table = np.zeros(1 << _HASH_BITS, np.uint8)
+    for role, phrases in {_PLAIN: _PHRASES, _OPENS: _OPENINGS, _CLOSES: _CLOSINGS}.items():
+        for phrase in phrases:
+            table[_hash(_every_word(phrase, len(phrase)))] = role
     return table

@@ -69,7 +69,7 @@ def conv_autotune(rest: str, is_certain: bool) -> Alarm | None:
     text = _one_line(rest[: end.start()] if end else rest.partition("\n")[0])
     head = _CONV.match(text)
     algorithm = head[1] if head else next(iter(text.split()), None)
-    hlo = text[head.end() :] if head else ""
+    hlo = text[head.end() :] if head and not "conv".startswith(text[head.end() :]) else ""
     problems = () if end else ("The message is cut off.",)
     if end and hlo == "<unknown>":
         return Alarm("conv_autotune", algorithm=algorithm, threshold_s=1.0, text=hlo)

@@ -6,6 +6,7 @@ layers. One that stays on does little harm: messages are matched anywhere in a l
 
 import html
 import re
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -90,12 +91,15 @@ def _without_layer(lines: list[Line]) -> list[Line]:
 
 def _without_common_word(lines: list[Line]) -> list[Line]:
     """An unknown wrapper shows as a first word that is the same on every line, but for numbers."""
-    inner, form = [], None
+    words, form = [], None
     for line in lines:
         if not (word := _WORD.match(line.text)) or _ALARM_WORD.search(word[1]):
             return []
         if (own_form := _DIGITS.sub("0", word[1])) != (form := form or own_form):
             return []
+        words.append(word)
+    inner = []
+    for line, word in zip(lines, words, strict=True):
         name = _name(word[1])
         inner.append(_inside(line, name if _NUMBERED_NAME.search(name) else "", word.end()))
     return inner if len(lines) > 2 else []
@@ -171,6 +175,7 @@ def _inside(line: Line, name: str, start: int) -> Line:
     return Line(line.number, process, line.text[start:])
 
 
+@lru_cache(maxsize=4096)
 def _name(label: str) -> str:
     return " ".join(_VARYING.sub("", label).strip("[]()<>:|-+, ").split())
 

@@ -98,6 +98,12 @@ def test_hundreds_of_ranks_at_once_deep_in_a_log():
     assert fields(parse(text)) == [logs.expect("constant_folding", 2, **logs.FOLD)] * 600
 
 
+@pytest.mark.parametrize("body", [logs.conv(), logs.fold()])
+def test_a_long_wrapped_instruction_deep_in_a_log(body):
+    text = logs.hard_wrap(logs.pair(body.replace("jit(", "scope/" * 400 + "jit("), "2s"), 80)
+    assert fields(parse(noise(70_000) + text + noise(9000))) == fields(parse(text))
+
+
 def test_memory_does_not_grow_with_the_log(tmp_path):
     path = tmp_path / "long.log.gz"
     path.write_bytes(
