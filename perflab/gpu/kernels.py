@@ -118,7 +118,8 @@ def inspect_kernel(
     function = compiling.innermost(kernel)
     args = tuple(map(_as_argument, args))
     keywords = {name: _as_argument(value) for name, value in keywords.items()}
-    builds, warnings = [], []
+    builds = []
+    warnings: list[KernelWarning] = []
     for launch, config in compiling.launches(kernel, args, keywords):
         compiled, log = compiling.compile_for(int(target[3:]), function, args, launch)
         shown = launch if config is None else config.kwargs
@@ -209,8 +210,8 @@ def _why_not_pipelined(build: Build, ttir: str, arguments: Mapping[str, Any]) ->
         return "One stage leaves no room to load ahead. Set num_stages to 2 or more."
     if unaligned := [name for name, value in arguments.items() if _is_unaligned(value)]:
         return (
-            f"Loads go ahead only if Triton can prove them aligned, and {', '.join(unaligned)} "
-            "is not a multiple of 16. Pad the arrays."
+            "Loads go ahead only if Triton can prove them aligned. Pad the arrays, since these "
+            f"are not multiples of 16: {', '.join(unaligned)}."
         )
     return "The loop waits for each load. Check that its loads are contiguous and aligned."
 

@@ -109,7 +109,7 @@ def _copy_jax(array: Any, out: NDArray[Any]) -> None:
 
 
 def _is_gpu(device: Any) -> bool:
-    return device.platform == "gpu"
+    return device.platform in ("gpu", "cuda")
 
 
 def _is_one_row_major_gpu_buffer(array: Any) -> bool:
@@ -122,15 +122,16 @@ def _is_one_row_major_gpu_buffer(array: Any) -> bool:
         layout is not None
         and layout.major_to_minor == tuple(range(array.ndim))
         and not layout.tiling
-        and array.on_device_size_in_bytes() == array.nbytes  # not so for packed int4
+        and sys.modules["jax"].dtypes.itemsize_bits(array.dtype) >= 8  # int4 is packed
+        and array.on_device_size_in_bytes() == array.nbytes
     )
 
 
-def _copy_torch(tensor: Any, out: NDArray[Any]) -> None:
+def _copy_torch(array: Any, out: NDArray[Any]) -> None:
     # torch's own copy knows the tensor's stream and strides, and the driver knows that `out` is
     # pinned. Going through bytes serves the dtypes that from_numpy refuses, such as bfloat16.
     as_bytes = sys.modules["torch"].from_numpy(np.asarray(out).reshape(-1).view(np.uint8))
-    as_bytes.view(tensor.dtype).view(tensor.shape).copy_(tensor.detach().to_dense())
+    as_bytes.view(array.dtype).view(array.shape).copy_(array.detach().to_dense())
 
 
 def _as_shape(shape: Any) -> tuple[int, ...]:

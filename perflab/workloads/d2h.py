@@ -167,7 +167,7 @@ def _pinned_like(bits: Bits) -> Bits:
 
 def time_allocation(bits: Bits, *, budget_s: float) -> Comparison:
     """Allocating alone. Each result goes into a list, so that it is freed after the clock stops."""
-    allocators = {"pageable": np.empty_like, "pinned": _pinned_like}
+    allocators: dict[str, Any] = {"pageable": np.empty_like, "pinned": _pinned_like}
 
     def allocate(make: Callable[[Bits], Bits], keep: list[Bits]) -> None:
         keep.append(make(bits))

@@ -112,6 +112,7 @@ def fastest(comparison: Comparison, names: Sequence[str]) -> str:
 
 
 def _triton(name: str, args: tuple[Any, ...], form: str) -> Callable[[], Tensor]:
-    from perflab.workloads.gelu import launch  # Triton is for Linux only
+    from perflab.workloads.gelu import launch, tuning  # Triton is for Linux only
 
-    return partial(launch.run, name, *args, form)
+    call: Callable[..., Tensor] = tuning.tuned if name == "tuned" else partial(launch.run, name)
+    return partial(call, *args, form)

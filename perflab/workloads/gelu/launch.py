@@ -1,14 +1,12 @@
 """The Triton kernels' configs and arguments. Running, interpreting and compiling share them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
-from triton.testing import do_bench
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from perflab.errors import InputError
@@ -28,16 +26,14 @@ REPORTED_TILES = [
 TUNED_TILES = [(128, 256, 64, 8, 3), (128, 128, 64, 4, 3), (128, 128, 32, 4, 4), (64, 64, 64, 4, 4)]
 # For sm_90, each with the number of programs that an SM has room for.
 PERSISTENT_TILES = {(128, 256, 64, 8, 3): 1, (128, 128, 64, 8, 5): 1, (128, 128, 64, 4, 3): 2}
-# Which tuned forms are meant for which GPUs.
-TUNED_FORMS = {"sm_80": ["tiled"], "sm_89": ["tiled"], "sm_90": ["tiled", "persistent"]}
 
 Tile = tuple[int, int, int, int, int]
 
 
 def _config(tile: Tile, pre_hook: Any = None, **more: int) -> Any:
     bm, bn, bk, warps, stages = tile
-    sizes = {"BM": bm, "BN": bn, "BK": bk, **more}
-    return triton.Config(sizes, num_warps=warps, num_stages=stages, pre_hook=pre_hook)
+    constants = {"BM": bm, "BN": bn, "BK": bk, **more}
+    return triton.Config(constants, num_warps=warps, num_stages=stages, pre_hook=pre_hook)
 
 
 def _misplaced_config(tile: Tile) -> Any:
@@ -66,8 +62,7 @@ _PERSISTENT = _autotuned(
 )
 
 
-@dataclass(frozen=True, eq=False)
-class Launch:
+class Launch(NamedTuple):
     """One call of an autotuned kernel, not yet made."""
 
     kernel: Any
@@ -82,8 +77,7 @@ class Launch:
 
     def only(self, index: int) -> "Launch":
         """The same call with one of the configs, so that nothing needs timing."""
-        kernel = _autotuned(self.kernel.fn, [self.kernel.configs[index]])
-        return Launch(kernel, self.grid, self.args, self.keywords, self.result)
+        return self._replace(kernel=_autotuned(self.kernel.fn, [self.kernel.configs[index]]))
 
 
 def reported(
@@ -91,7 +85,7 @@ def reported(
     *, loop: str = "while", configs_as_meant: bool = False,
 ) -> Launch:  # fmt: skip
     """The report's call. Each keyword mends one of its two main flaws."""
-    m, n, k = _sizes(a, b, c, form)
+    m, n, k = sizes(a, b, c, form)
     d = torch.empty((m, n), dtype=c.dtype, device=c.device)
     scales = [
         torch.tensor([value], dtype=torch.float32, device=c.device) for value in (alpha, beta)
@@ -122,11 +116,6 @@ def persistent(a: Tensor, b: Tensor, c: Tensor, alpha: float, beta: float, form:
     return Launch(_PERSISTENT, grid, args, {"FORM": form}, result)
 
 
-def tuned(a: Tensor, b: Tensor, c: Tensor, alpha: float, beta: float, form: str) -> Launch:
-    """Whichever tuned form is faster on this GPU for these sizes."""
-    return _faster_form(*_sizes(a, b, c, form), form, c.device)(a, b, c, alpha, beta, form)
-
-
 LAUNCHES: dict[str, Callable[..., Launch]] = {
     "reported": reported,
     "for loop": partial(reported, loop="for"),
@@ -134,8 +123,11 @@ LAUNCHES: dict[str, Callable[..., Launch]] = {
     "both mended": partial(reported, loop="for", configs_as_meant=True),
     "tiled": tiled,
     "persistent": persistent,
-    "tuned": tuned,
 }
+
+
+def tuned_forms(target: str) -> list[str]:
+    return ["tiled", "persistent"] if target == "sm_90" else ["tiled"]
 
 
 def run(name: str, *args: Any) -> Tensor:
@@ -150,20 +142,6 @@ def inspect(name: str, form: str, target: str, *, only: int | None = None) -> Ke
     return inspect_kernel(call.kernel, *call.args, target=target, **call.keywords)
 
 
-def target_of(device: torch.device | str) -> str:
-    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
-
-
-@cache
-def _faster_form(m: int, n: int, k: int, form: str, device: torch.device) -> Callable[..., Launch]:
-    forms = [LAUNCHES[name] for name in TUNED_FORMS.get(target_of(device), ["tiled"])]
-    if len(forms) == 1:
-        return forms[0]
-    shapes = ((m, k), (k, n), (m, n))
-    a, b, c = (torch.randn(shape, dtype=torch.float16, device=device) for shape in shapes)
-    return min(forms, key=lambda f: do_bench(f(a, b, c, 1, 1, form).run, return_mode="median"))
-
-
 @cache
 def _count_sms(device: torch.device) -> int:
     if device.type != "cuda":
@@ -176,7 +154,7 @@ def _a_program_a_tile(m: int, n: int, named: dict[str, Any]) -> tuple[int]:
     return (-(-m // named["BM"]) * -(-n // named["BN"]),)
 
 
-def _sizes(a: Tensor, b: Tensor, c: Tensor, form: str) -> tuple[int, int, int]:
+def sizes(a: Tensor, b: Tensor, c: Tensor, form: str) -> tuple[int, int, int]:
     """M, N and K. A kernel checks nothing, so a wrong shape would read out of bounds."""
     if form not in FORMS:
         raise InputError(f"Unknown GELU form {form!r}. Choose from {', '.join(FORMS)}.")
@@ -198,7 +176,7 @@ def _prepare(
     Triton pipelines only loads that it can prove aligned, and TMA takes no others. Padding is
     one pass over a matrix, and is skipped where the sizes already divide.
     """
-    m, n, k = _sizes(a, b, c, form)
+    m, n, k = sizes(a, b, c, form)
     wide, deep = n + -n % 16, k + -k % 16
     d = c.new_empty((m, wide))
     matrices = (_aligned(a, m, deep), _aligned(b, deep, wide), _aligned(c, m, wide), d)
