@@ -1,9 +1,24 @@
 """Is A really slower than B, why, and what fixes it?"""
 
-from perflab import suite
+from perflab import alarms, gpu, hlo, suite
+from perflab.bench import benchmark
+from perflab.diagnose import explain
 from perflab.suite.claims import claim
 from perflab.suite.magic import load_ipython_extension as load_ipython_extension
 from perflab.timing.agreement import OutputMismatch
 from perflab.timing.measuring import compare, measure
+from perflab.timing.nested import Timer
 
-__all__ = ["OutputMismatch", "claim", "compare", "measure", "suite"]
+__all__ = [
+    "OutputMismatch",
+    "Timer",
+    "alarms",
+    "benchmark",
+    "claim",
+    "compare",
+    "explain",
+    "gpu",
+    "hlo",
+    "measure",
+    "suite",
+]

@@ -124,7 +124,7 @@ def versions() -> dict[str, str]:
 def threads() -> dict[str, int]:
     """CPU threads of each framework that is already imported."""
     counts = {}
-    if "jax" in sys.modules:
+    if sys.modules.get("jax"):
         single = "xla_cpu_multi_thread_eigen=false" in os.environ.get("XLA_FLAGS", "")
         counts["jax"] = 1 if single else cores()
     if torch := sys.modules.get("torch"):

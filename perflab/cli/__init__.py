@@ -4,25 +4,14 @@ import importlib
 import io
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import typer
-from typer.core import TyperCommand
 
+from perflab.cli import run
 from perflab.display import printable
 from perflab.errors import InputError, MissingPackage, missing
 
 _COMMANDS = ("run", "report", "new", "alarms", "hlo", "bench", "diff", "env")
-
-
-class _Command(TyperCommand):
-    """Typer cannot declare a repeatable option that takes two values, as `-p KEY VALUE` does."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        for parameter in self.params:
-            if parameter.metavar == "KEY VALUE":
-                parameter.nargs = 2
 
 
 def _app() -> typer.Typer:
@@ -36,9 +25,7 @@ def _app() -> typer.Typer:
     app.callback()(lambda: None)
     for name in _COMMANDS:
         if importlib.util.find_spec(f"perflab.cli.{name}"):
-            app.command(name, cls=_Command)(
-                getattr(importlib.import_module(f"perflab.cli.{name}"), name)
-            )
+            app.command(name)(getattr(importlib.import_module(f"perflab.cli.{name}"), name))
     return app
 
 
@@ -48,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):  # not every console can print "µs"
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
-        _app()(args=argv, prog_name="perflab")
+        _app()(args=run.join_pairs(sys.argv[1:] if argv is None else argv), prog_name="perflab")
     except SystemExit as stop:
         return int(stop.code or 0)
     except ModuleNotFoundError as error:

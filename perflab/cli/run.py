@@ -1,5 +1,7 @@
+import itertools
 import math
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,6 +12,19 @@ from perflab.errors import InputError
 
 if TYPE_CHECKING:
     from perflab.suite.summary import Outcome
+
+
+_JOINT = "\0"  # no argument can hold it
+
+
+def join_pairs(argv: Sequence[str]) -> list[str]:
+    """Make one word of the two after each `-p`: Typer has no repeatable option with two values."""
+    words, joined = iter(argv), []
+    for word in words:
+        joined.append(word)
+        if joined[0] == "run" and word in ("-p", "--parameter"):
+            joined.append(_JOINT.join(itertools.islice(words, 2)))
+    return joined
 
 
 def run(
@@ -61,7 +76,7 @@ def run(
 
     asked = grid.read(sweep) if sweep else grid.Grid([], {})
     values = dict(asked.values)
-    for key, value in [*map(tuple, pairs or []), ("size", size), ("device", device)]:
+    for key, value in [*map(_split_pair, pairs or []), ("size", size), ("device", device)]:
         if value is not None and values.setdefault(key, [value]) != [value]:
             raise InputError(f"{key} is given twice, with different values.")
     planned = jobs.plan(notebooks or asked.notebooks, values, here=not slurm)
@@ -80,6 +95,13 @@ def run(
         _say(f"Table: {folder / sweeping.CSV_NAME}")
     if not summary.passed(outcomes, strict=strict):
         raise Exit(1)
+
+
+def _split_pair(pair: str) -> tuple[str, str]:
+    key, joint, value = pair.partition(_JOINT)
+    if not joint or "=" in key:
+        raise InputError("-p takes two words.\n  wrong: -p batch=4\n  right: -p batch 4")
+    return key, value
 
 
 def _print_outcome(outcome: "Outcome") -> None:

@@ -1,18 +1,23 @@
 """The size and the device that a notebook runs at."""
 
+import io
 import os
 import sys
+from contextlib import redirect_stderr
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 
 from perflab import environment
+from perflab.alarms import capture
 from perflab.display import Block, Displayable
 from perflab.errors import InputError, install_hint
 from perflab.suite.magic import load_ipython_extension
 
 SIZES = ("quick", "full")
 DEVICES = ("cpu", "cuda")
+_OR_CPU = 'Or set device to "cpu".'
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,21 +73,25 @@ def start(size: str = "auto", device: str = "auto") -> Settings:
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"
     if jax := sys.modules.get("jax"):
-        if not settings.on_gpu:
-            jax.config.update("jax_platforms", "cpu")
-        # No figure may carry the name of a device that it did not run on.
-        if (jax.default_backend() != "cpu") != settings.on_gpu:
-            raise InputError(_wrong_backend("JAX", settings))
+        _start_jax(jax, settings)
     if torch := sys.modules.get("torch"):
         if settings.on_gpu and not torch.cuda.is_available():
-            raise InputError(_wrong_backend("torch", settings))
+            raise InputError(f"torch cannot see the GPU. Install its CUDA build. {_OR_CPU}")
         torch.set_num_threads(environment.cores())  # JAX takes them all, so its peer does too
     if (ipython := sys.modules.get("IPython")) and (shell := ipython.get_ipython()):
         load_ipython_extension(shell)
     return settings
 
 
-def _wrong_backend(framework: str, settings: Settings) -> str:
+def _start_jax(jax: ModuleType, settings: Settings) -> None:
+    """No figure may carry the name of a device that it did not run on."""
     if settings.on_gpu:
-        return f'{framework} cannot see the GPU. {install_hint("cuda")} Or set device to "cpu".'
-    return f"{framework} has already started on the GPU. Restart the kernel to run on the CPU."
+        if jax.default_backend() == "cpu":
+            raise InputError(f"JAX cannot see the GPU. {install_hint('cuda')} {_OR_CPU}")
+        return
+    jax.config.update("jax_platforms", "cpu")
+    # A CUDA plugin complains as JAX starts, although only the CPU was asked for.
+    with capture(echo=False), redirect_stderr(io.StringIO()):
+        backend = jax.default_backend()
+    if backend != "cpu":
+        raise InputError("JAX has already started on the GPU. Restart the kernel to use the CPU.")

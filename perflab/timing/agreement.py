@@ -158,10 +158,10 @@ def _absolute_tolerance(reference: np.ndarray, rtol: float, epsilon: float) -> f
     sizes = np.abs(reference[np.isfinite(reference) & (reference != 0)])
     if not sizes.size:
         return 0.0
-    middle = (sizes.size - 1) // 2
-    sizes.partition(middle)
-    typical = float(sizes[middle])
-    # In the spectrum of a tone most values are themselves rounding noise, so the peak's last
-    # digit sets a floor. A peak that is far larger still is a mask, such as -1e30.
-    last_digit = epsilon * float(sizes.max())
-    return rtol * typical + (last_digit if last_digit < 1e3 * typical else 0.0)
+    peak = float(sizes.max())
+    rest = sizes[sizes < peak]  # a mask, such as -1e30, may fill most of the array
+    typical = float(np.quantile(rest, 0.5, method="lower")) if rest.size else peak
+    # In the spectrum of a tone the small values carry the peak's rounding, so its last digit sets
+    # a floor. That must not excuse everything else when the peak is far larger still.
+    last_digit = epsilon * peak
+    return rtol * typical + (last_digit if last_digit < 100 * typical else 0.0)

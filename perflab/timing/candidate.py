@@ -5,6 +5,7 @@ import gc
 import inspect
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from perflab import environment
@@ -68,9 +69,10 @@ class Candidate:
 
     def first_call(self, args: tuple[Any, ...]) -> Any:
         waiting.wait([args, waiting.unfinished_jax_arrays()])
-        start = time.perf_counter()
-        output = waiting.wait(self.fn(*args))
-        self.first_call_s = time.perf_counter() - start
+        with self._explaining_donation():
+            start = time.perf_counter()
+            output = waiting.wait(self.fn(*args))
+            self.first_call_s = time.perf_counter() - start
 
         if isinstance(output, Iterator) or inspect.isawaitable(output):
             raise InputError(
@@ -109,17 +111,22 @@ class Candidate:
 
     def _cost_s(self, calls: int) -> float:
         start = time.perf_counter()
-        try:
+        with self._explaining_donation():
             self.run(calls)
+        return (time.perf_counter() - start) / calls
+
+    @contextmanager
+    def _explaining_donation(self) -> Iterator[None]:
+        try:
+            yield
         except (RuntimeError, ValueError) as error:
-            if "deleted" not in str(error):
+            if "has been deleted" not in str(error):
                 raise
             raise InputError(
                 f"An earlier call donated an input of {self.name}. Make new ones for each call:\n"
                 "  wrong: measure(f, x)\n"
                 "  right: measure(f, setup=lambda: (jnp.copy(x),))"
             ) from error
-        return (time.perf_counter() - start) / calls
 
     def calls_to_fill(self, block_s: float) -> int:
         return max(1, round(block_s / max(self.cost_s, block_s / _MOST_CALLS)))

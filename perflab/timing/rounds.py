@@ -56,6 +56,10 @@ def _warm_up(candidates: Sequence[Candidate]) -> None:
         background |= settling.settle(settling.running_threads() - background)
         candidate.warm_up()
         candidate.pool -= background
+    # One glance may catch only some threads of a pool, and sharing a pool needs no waiting.
+    for first, second in itertools.permutations(candidates, 2):
+        if first.pool & second.pool or first.framework == second.framework in ("jax", "torch"):
+            first.pool |= second.pool
 
 
 def _choose_block_sizes(candidates: Sequence[Candidate]) -> None:

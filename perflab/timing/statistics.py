@@ -72,6 +72,16 @@ def verdict(low: float, high: float, margin: float) -> Verdict:
     return "inconclusive"
 
 
+def judged(value: float, low: float, high: float, margin: float) -> Ratio:
+    """A difference must be real (the interval excludes 1) and matter (the value is past the margin)."""
+    least, most = 1 / (1 + margin), 1 + margin
+    if low > 1 and value > most:
+        return Ratio(value, low, high, "slower")
+    if high < 1 and value < least:
+        return Ratio(value, low, high, "faster")
+    return Ratio(value, low, high, "same" if least <= low and high <= most else "inconclusive")
+
+
 def paired_ratio(
     first_s: Sequence[float],
     second_s: Sequence[float],
@@ -83,4 +93,4 @@ def paired_ratio(
     tiny_s = 1e-12  # a coarse clock can read zero
     logs = np.log(np.maximum(first_s, tiny_s)) - np.log(np.maximum(second_s, tiny_s))
     low, high = map(math.exp, median_interval(logs, confidence))
-    return Ratio(math.exp(np.median(logs)), low, high, verdict(low, high, margin))
+    return judged(math.exp(np.median(logs)), low, high, margin)

@@ -86,7 +86,7 @@ def waiter_for(example: object) -> Callable[[Any], object]:
     in_jax = any(framework(array) == "jax" for array in found)
     synchronize = _torch_synchronize()
 
-    if in_jax and framework(example) and not synchronize:
+    if framework(example) == "jax" and not synchronize:
         return lambda result: result.block_until_ready() if type(result) is kind else wait(result)
     gpus = {array.device for array in found if framework(array) == "torch" and on_gpu(array)}
     if in_jax or 1 < len(held) <= _LARGE_RESULT or (len(held) == 1 and _may_grow(example)):

@@ -89,6 +89,7 @@ def test_a_timeout_ends_the_kernel(tmp_path):
         (["a.ipynb", "-p", "m", "1"], "Unknown parameter 'm': a takes n"),
         (["a.ipynb", "-p", "n", "many"], "n takes a whole number, not 'many'"),
         (["a.ipynb", "-p", "n", "1", "-p", "n", "2"], "n is given twice"),
+        (["a.ipynb", "-p", "n=1"], "right: -p batch 4"),
         (["a.ipynb", "--size", "huge"], "Choose from: auto, quick, full"),
         (["a.ipynb", "--device", "tpu"], "Choose from: auto, cpu, cuda"),
         (["a.ipynb", "--device", "cuda"], "no NVIDIA GPU is visible. Choose from: auto, cpu"),
