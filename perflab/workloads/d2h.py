@@ -38,7 +38,7 @@ Bits = NDArray[np.bool_]
 
 @dataclass(frozen=True)
 class Copy:
-    """A way to copy. `setup` makes the arguments of each call, untimed."""
+    """A way to copy. `setup` makes each call's arguments, untimed. NumPy ones are destinations."""
 
     call: Callable[..., Any]
     setup: Callable[[], tuple[Any, ...]] | None = None

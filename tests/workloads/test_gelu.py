@@ -43,6 +43,7 @@ def test_jax_and_torch_agree_with_float64(alpha):
     calls = dict(contenders.report_contenders(problem, "cpu"))
     zeros = torch.zeros(40, dtype=torch.float16)
     calls["cuBLASLt"] = partial(contenders.cublaslt, zeros, *contenders.tensors(problem, "cpu"))
+    calls["torch eager"] = partial(contenders.torch_eager, *contenders.tensors(problem, "cpu"))
     for name, call in calls.items():
         assert max(problem.error(call()), problem.error(call())) <= TOLERANCE, name
 

@@ -72,11 +72,7 @@ def report_contenders(problem: Problem, device: str) -> Contenders:
     """The report's six columns. On a CPU, torch takes the place of Triton, which cannot run."""
     args = tensors(problem, device)
     if device == "cpu":
-        return {
-            **in_jax(problem),
-            "torch eager": partial(torch_eager, *args),
-            "torch in fp32": partial(torch_in_fp32, *args),
-        }
+        return {**in_jax(problem), "torch in fp32": partial(torch_in_fp32, *args)}
     triton = {f"Triton {form}": _triton("reported", args, form) for form in FORMS}
     return {**in_jax(problem), **triton}
 
