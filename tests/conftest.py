@@ -43,6 +43,7 @@ NEEDS = {
     "triton": (lambda: sys.platform == "linux", "Triton is for Linux only"),
     "cross": (lambda: _installed("jax_plugins.xla_cuda12"), "needs the cross extra"),
     "chromium": (lambda: _on_path("chromium"), "needs chromium on PATH"),
+    "lab": (lambda: _installed("jupyterlab"), "needs the lab extra"),
     "slurm": (_can_start_slurm, "needs root, the slurm extra, and Slurm and munge on PATH"),
 }
 

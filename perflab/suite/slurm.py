@@ -55,7 +55,7 @@ class Cluster:
         options = {
             "job_name": "perflab",
             "partition": self.partition,
-            "gpus_per_node": self.gpus,
+            "gres": self.gpus and f"gpu:{self.gpus}",
             "constraint": self.constraint,
             "time": self.time_limit_min,
             "exclusive": self.exclusive,

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from perflab.cli import main
+from perflab.suite import slurm
 from tests.notebook_files import CLAIM, write_notebook
 from tests.servers import free_port, running, wait_until
 
@@ -32,6 +33,7 @@ SlurmdPidFile={root}/slurmd.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
+SelectType=select/cons_tres
 SchedulerParameters=batch_sched_delay=0
 SlurmdParameters=config_overrides
 GresTypes=gpu
@@ -124,8 +126,6 @@ def test_resuming_waits_for_jobs_that_are_still_queued(monkeypatch):
 
     def interrupt(*_):
         raise KeyboardInterrupt
-
-    from perflab.suite import slurm
 
     wait = slurm._wait
     monkeypatch.setattr(slurm, "_wait", interrupt)

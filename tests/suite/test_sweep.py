@@ -1,4 +1,5 @@
 import csv
+import fcntl
 import json
 import subprocess
 import sys
@@ -68,8 +69,6 @@ def test_a_mistake_in_the_last_value_is_named_before_the_first_runs(capsys):
 
 
 def test_two_sweeps_cannot_share_a_folder(capsys):
-    import fcntl
-
     write_notebook("a.ipynb")
     Path("grid.yaml").write_text("notebooks: a")
     Path("out").mkdir()

@@ -1,0 +1,32 @@
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+from hatchling.builders.wheel import WheelBuilder
+
+from perflab.suite.catalog import BUILT_IN
+
+CHECKOUT = Path(__file__).parents[1]
+
+
+def test_the_wheel_runs_outside_the_checkout(tmp_path):
+    [path] = WheelBuilder(str(CHECKOUT)).build(directory=str(tmp_path), versions=["standard"])
+    with zipfile.ZipFile(path) as wheel:
+        wheel.extractall(tmp_path / "site")
+        names = set(wheel.namelist())
+    data = [
+        f"workloads/data/{file.name}" for file in (CHECKOUT / "perflab/workloads/data").iterdir()
+    ]
+    assert {f"perflab/{n}" for n in [*data, *(f"notebooks/{n}.ipynb" for n in BUILT_IN)]} <= names
+
+    program = (
+        "import perflab.cli, perflab.suite.catalog as catalog\n"
+        f"assert catalog.built_in('stft').is_relative_to({str(tmp_path)!r})\n"
+        "raise SystemExit(perflab.cli.main(['run', 'investigate', '--out', 'out']))"
+    )
+    variables = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=variables, check=True)
+    assert json.loads((tmp_path / "out/summary.json").read_text())["notebooks"][0]["claims"]
