@@ -214,7 +214,9 @@ def _median_s(runs: Sequence[Result], path: RegionPath) -> float:
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     def text(values: Mapping[str, Any], key: str) -> str:
-        return json.dumps(values[key], sort_keys=True) if key in values else "absent"
+        if key not in values:
+            return "absent"
+        return json.dumps(values[key], sort_keys=True, ensure_ascii=False)
 
     return [
         f"{key} was {text(old, key)} and is {text(new, key)}"

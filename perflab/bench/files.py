@@ -64,7 +64,7 @@ def read(path: str | os.PathLike[str]) -> Result:
         raise kind(f'{path} is not a benchmark result: it lacks "format": "{FORMAT}".')
     schema = record.get("schema")
     if type(schema) is not int or schema < 1:
-        raise InputError(f"{path} is damaged: it has no schema number. Run the benchmark again.")
+        raise InputError(f'{path} is damaged: its "schema" must be an integer, such as {SCHEMA}.')
     if schema > SCHEMA:
         raise InputError(
             f"{path} has schema {schema}, but this perflab reads only up to schema {SCHEMA}. "

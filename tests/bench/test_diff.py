@@ -108,6 +108,7 @@ def test_one_unlucky_process_hides_no_slowdown():
         ({"parameters": {"batch_size": 8}}, "parameter batch_size was 4 and is 8"),
         ({"parameters": {"batch_size": 4, "n": 1}}, "parameter n was absent and is 1"),
         ({"device": Device("cuda", "Tesla T4")}, r"device was .Some CPU.*Tesla T4"),
+        ({"parameters": {"batch_size": "1°"}}, 'was 4 and is "1°"'),
         ({"clock": "cuda"}, 'clock was "wall" and is "cuda"'),
         ({"threads": {"cores": 8}}, "threads of cores was 2 and is 8"),
         ({"benchmark": "other"}, "no benchmark in common"),

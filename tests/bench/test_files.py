@@ -84,7 +84,7 @@ def with_times(*times):
         ("[" * 100_000, "not JSON"),
         ("[]", "not a benchmark result"),
         (changed(schema=SCHEMA + 1, processes="new"), "upgrade perflab"),
-        (changed(schema="1"), "no schema number"),
+        (changed(schema="1"), "must be an integer"),
         (changed(processes=[]), "there must be a process"),
         (changed(created="2026-01-01"), "time zone"),
         (with_times(-1), "from 0 to"),
