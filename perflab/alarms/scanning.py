@@ -21,7 +21,8 @@ _CLOSINGS = (b"This isn't necessarily a bug; constant-folding", b'"cudnn_conv_ba
 _PHRASES = (
     b"xla/service/slow_operation_alarm.cc:",
     b"Trying algorithm eng",
-    b"Very slow compile? If you want to file a bug",
+    b" for conv <unknown> is taking",
+    b"] Very slow compile? If you want to file a bug",
     b"Very slow compile?  If you want to file a bug",
     b"Slow compile? XLA was built without",
     b"Slow compile?  XLA was built without",

@@ -1,6 +1,8 @@
 """Compile for a GPU that this machine does not have, with XLA's CUDA plugin and no driver."""
 
 import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -57,6 +59,19 @@ def device(target: str) -> Any:
         xla_client = require(_PRIVATE_API)
         topology = xla_client.make_c_api_device_topology(_load_plugin(), "", **options)
         return topology._make_compile_only_devices()[0]
+
+
+@contextmanager
+def explaining_failures(target: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not any(words in str(error) for words in ("No FFI handler", "Unknown backend")):
+            raise
+        raise InputError(
+            f"This program calls a GPU library such as cuSOLVER, or back into Python, so it "
+            f"compiles for {target} only where there is one. Dump the rest of it. JAX said: {error}"
+        ) from error
 
 
 @cache  # a process can load it only once

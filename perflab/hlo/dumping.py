@@ -120,16 +120,21 @@ def dump(
     """
     jitted, args, kwargs = as_jitted(fn, args)
     options = dict(compiler_options or {})
-    if any(key.startswith("xla_dump_to") for key in options):
+    if "xla_dump_to" in options:
         raise InputError("Name the folder with dump(..., to=folder), not in compiler_options.")
     if passes:
         options["xla_dump_hlo_pass_re"] = ".*" if passes is True else passes
     if target is None:
-        lowered = jitted.lower(*args, **kwargs)
-    else:
-        lowered = _lower_for(cross.device(target), jitted, args, kwargs)
-        options = cross.compiler_options() | options
+        return _compile(jitted.lower(*args, **kwargs), options, None, to)
+    device = cross.device(target)
+    with cross.explaining_failures(target):
+        lowered = _lower_for(device, jitted, args, kwargs)
+        return _compile(lowered, cross.compiler_options() | options, target, to)
 
+
+def _compile(
+    lowered: Any, options: dict[str, Any], target: str | None, to: str | os.PathLike[str] | None
+) -> Dump:
     # A folder that XLA has not seen before also defeats JAX's in-memory cache.
     with tempfile.TemporaryDirectory(prefix="perflab-hlo-") as scratch, _no_persistent_cache():
         compiled = lowered.compile(compiler_options=options | {"xla_dump_to": scratch})

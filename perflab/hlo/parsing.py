@@ -3,6 +3,7 @@
 import graphlib
 import os
 import re
+from dataclasses import replace
 from typing import NoReturn
 
 from perflab.errors import InputError
@@ -10,7 +11,7 @@ from perflab.hlo import folders
 from perflab.hlo.instructions import Instruction, read_attributes, read_instruction
 from perflab.hlo.modules import Computation, Module, shorten
 from perflab.hlo.sources import TABLES, FrameTables
-from perflab.hlo.syntax import GROUP, NAME, SPACE, STRING
+from perflab.hlo.syntax import GROUP, MAX_NESTING, NAME, SPACE, STRING
 
 _SPACE = re.compile(SPACE)
 _HEADER = re.compile(r"HloModule[ \t]++([^\s,]++)")
@@ -88,10 +89,10 @@ class _Parser:
                 self.fail(f"{error}, or the `}}` that closes {name}")
             if not op.name or op.name in instructions:
                 self.fail("each instruction needs a name of its own")
-            try:
-                op.operand_shapes = tuple([instructions[each].shape for each in op.operands])
-            except KeyError as error:
-                self.fail(f"operand {error} is not defined above, in {name}")
+            for operand in op.operands:
+                if operand not in instructions:
+                    self.spell_out(operand, instructions, name)
+            op.operand_shapes = tuple([instructions[each].shape for each in op.operands])
             op.computation = name
             instructions[op.name] = op
             self.starts[op], self.at = self.at, end
@@ -102,6 +103,26 @@ class _Parser:
         root = next((op for op in instructions.values() if op.is_root), last)
         root.is_root = True
         return Computation(name, instructions, root)
+
+    def spell_out(self, operand: str, defined: dict[str, Instruction], computation: str) -> None:
+        """Newer dumps leave out get-tuple-element, and write its result as `tuple#index`."""
+        name, *indexes = operand.split("#", MAX_NESTING)
+        if name not in defined:
+            self.fail(f"operand {name!r} is not defined above, in {computation}")
+        for index in indexes:
+            source, name = defined[name], f"{name}#{index}"
+            if not re.fullmatch("[0-9]{1,9}", index) or int(index) >= len(source.shape.parts):
+                self.fail(f"{source.name} has no element {index}")
+            if name not in defined:
+                element, _ = read_instruction(f"() get-tuple-element(), index={index}")
+                defined[name] = replace(
+                    element,
+                    name=name,
+                    shape=source.shape.parts[int(index)],
+                    operands=(source.name,),
+                    operand_shapes=(source.shape,),
+                    computation=computation,
+                )
 
     def callees_first(self, computations: dict[str, Computation]) -> dict[str, Computation]:
         callees: dict[str, list[str]] = {name: [] for name in computations}

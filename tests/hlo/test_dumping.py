@@ -119,8 +119,15 @@ def test_compiler_options_reach_the_gpu_compiler():
 )
 def test_a_program_that_no_argument_places_is_still_compiled_for_the_gpu(fn, args, tmp_path):
     assert any(
-        path.suffix == ".ptx" for path in hlo.dump(fn, *args, target="h100", to=tmp_path).files
+        "gpu_after_optimizations" in path.name
+        for path in hlo.dump(fn, *args, target="h100", to=tmp_path).files
     )
+
+
+@pytest.mark.cross
+def test_a_program_that_needs_a_real_gpu_says_so():
+    with pytest.raises(InputError, match="only where there is one"):
+        hlo.dump(jnp.linalg.inv, SQUARE, target="h100")
 
 
 LIVE = """

@@ -21,24 +21,30 @@ def compiled(name):
     return hlo.dump(PROGRAMS[name], SQUARE)
 
 
+def graph(instructions):
+    """Newer dumps give get-tuple-element no name, so it goes by its operand's."""
+    found, aliases = {}, {}
+    for computation, name, opcode, operands in instructions:
+        operands = [aliases.get((computation, each), each) for each in operands]
+        if opcode == "gettupleelement":
+            aliases[computation, name] = f"part of {operands[0]}"
+        else:
+            found[computation, name] = opcode, operands
+    return found
+
+
 def assert_agrees_with_xla(text):
-    theirs = {
-        (computation.name, op.name): (
-            op.opcode.name[1:].lower(),
-            [operand.name for operand in op.operands()],
-        )
+    theirs = graph(
+        (computation.name, op.name, op.opcode.name[1:].lower(), [o.name for o in op.operands()])
         for computation in hlo_module_from_text(text).computations()
         for op in computation.instructions()
-    }
+    )
     spelt = {"sine": "sin", "cosine": "cos", "exponential": "exp", "log-plus-one": "log1p"}
     spelt |= {"exponential-minus-one": "expm1", "opt-barrier": "optimizationbarrier"}
-    ours = {
-        (op.computation, op.name): (
-            spelt.get(op.opcode, op.opcode).replace("-", ""),
-            list(op.operands),
-        )
+    ours = graph(
+        (op.computation, op.name, spelt.get(op.opcode, op.opcode).replace("-", ""), op.operands)
         for op in hlo.parse(text).instructions
-    }
+    )
     assert ours == theirs
 
 
@@ -94,6 +100,20 @@ def test_frames_in_libraries_are_passed_over_however_parents_are_numbered(excess
     ops = [f"p{n} = f32[] parameter({n}), metadata={{stack_frame_id={n}}}" for n in (2, 3, 4)]
     found = [op.location for op in hlo.parse(entry(*ops, before=tables)).instructions]
     assert [each and each.brief for each in found] == ["model.py:7", "linear.py:300", None]
+
+
+def test_the_short_form_of_get_tuple_element():
+    nested = "t = (s32[], (f32[4], f32[8])) parameter(0)"
+    short = entry(nested, "s = f32[8] add(%t#1#1, %t#1#1)")
+    long = entry(
+        nested,
+        "u = (f32[4], f32[8]) get-tuple-element(t), index=1",
+        "v = f32[8] get-tuple-element(u), index=1",
+        "s = f32[8] add(v, v)",
+    )
+    assert hlo.diff(short, long).same
+    with pytest.raises(InputError, match="line 5: t#1 has no element 2"):
+        hlo.parse(short.replace("#1)", "#2)"))
 
 
 OLD = r"""HloModule jit_f.5, input_output_alias={ {}: (0, {}, may-alias) }
