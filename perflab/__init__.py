@@ -1,6 +1,6 @@
 """Is A really slower than B, why, and what fixes it?"""
 
-from perflab import alarms, gpu, hlo, suite
+from perflab import alarms, bench, gpu, hlo, suite
 from perflab.bench import benchmark
 from perflab.diagnose import explain
 from perflab.suite.claims import claim
@@ -13,6 +13,7 @@ __all__ = [
     "OutputMismatch",
     "Timer",
     "alarms",
+    "bench",
     "benchmark",
     "claim",
     "compare",

@@ -39,7 +39,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_lists_every_public_name_and_flag(capsys):
     reference = (CHECKOUT / "docs/reference.md").read_text()
-    modules = (perflab, perflab.alarms, perflab.gpu, perflab.hlo, perflab.suite)
+    modules = (perflab, perflab.alarms, perflab.bench, perflab.gpu, perflab.hlo, perflab.suite)
     public = {name for module in modules for name in module.__all__}
     for command in _COMMANDS:
         assert main([command, "--help"]) == 0

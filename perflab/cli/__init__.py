@@ -24,8 +24,7 @@ def _app() -> typer.Typer:
     )
     app.callback()(lambda: None)
     for name in _COMMANDS:
-        if importlib.util.find_spec(f"perflab.cli.{name}"):
-            app.command(name)(getattr(importlib.import_module(f"perflab.cli.{name}"), name))
+        app.command(name)(getattr(importlib.import_module(f"perflab.cli.{name}"), name))
     return app
 
 
