@@ -40,7 +40,7 @@ def explain(fn: Callable[..., Any], /, *args: Any) -> Explanation:
         runs = run_repeatedly(call)
 
     findings: list[Finding] = []
-    skipped = dict.fromkeys(CAUSES, "these are causes of slow JAX code, and the call ran none")
+    skipped = dict.fromkeys(CAUSES, "the rules are for JAX, which the call did not use")
     notes: list[str] = []
     subject = None
     if runs.uses_jax:

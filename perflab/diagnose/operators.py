@@ -68,9 +68,11 @@ def of_lines(call: Call) -> list[Operator]:
         result = ready()
     finally:
         sys.settrace(earlier)
+    start = time.perf_counter()
     wait(result)
-    total_s = sum(times_s.values()) or 1.0
-    return [
+    waiting_s = time.perf_counter() - start
+    total_s = sum(times_s.values()) + waiting_s
+    lines = [
         Operator(
             f"{Line(*key).text:.70}",
             times_s[key],
@@ -78,5 +80,9 @@ def of_lines(call: Call) -> list[Operator]:
             runs[key],
             Line(*key).brief,
         )
-        for key in sorted(runs, key=times_s.__getitem__, reverse=True)
+        for key in runs
     ]
+    if not lines:
+        return []
+    lines.append(Operator("waiting for the result", waiting_s, waiting_s / total_s, 1))
+    return sorted(lines, key=lambda each: -each.time_s)

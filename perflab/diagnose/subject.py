@@ -23,7 +23,7 @@ from perflab.hlo.profiling import Profile, Row
 MIB = 2**20
 WORTH_REPORTING = 0.2  # of the time
 _MAX_PROGRAMS = 100
-_MAX_TRACED_RUNS = 300_000  # of instructions; reading more of a trace takes over ten seconds
+_MAX_TRACED_RUNS = 300_000  # of instructions; a longer trace takes many seconds to read
 _MAX_LINKED_OPS = 50_000
 
 
@@ -57,10 +57,17 @@ def best_time_s(fn: Callable[[], object], calls: int = 3) -> float:
 
 def time_alone_s(ops: Sequence[Op]) -> float:
     """Run some operations apart, on filler. A while loop might never end on that, so stays out."""
-    jitted, inputs = isolate([op for op in ops if all(o.name != "while" for o in within([op]))])
-    fill = [jnp.ones if jnp.issubdtype(v.aval.dtype, jnp.inexact) else jnp.zeros for v in inputs]
-    filler = [make(v.shape, v.aval.dtype) for make, v in zip(fill, inputs, strict=True)]
-    return best_time_s(partial(jitted, *filler))
+    ops = [op for op in ops if all(inner.name != "while" for inner in within([op]))]
+    # Nothing is left constant, or XLA would do the work while compiling.
+    jitted, inputs = isolate(ops, passing={value for op in ops for value in op.inputs})
+    return best_time_s(partial(jitted, *map(_filler, inputs)))
+
+
+def _filler(value: Value) -> Any:
+    if value.known is not None:
+        return jax.device_put(value.known)
+    inexact = jnp.issubdtype(value.aval.dtype, jnp.inexact)
+    return (jnp.ones if inexact else jnp.zeros)(value.shape, value.aval.dtype)
 
 
 class Program:

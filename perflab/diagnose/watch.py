@@ -215,7 +215,9 @@ class Activity:
         if name not in _WATCHED or "/jax/_src/" not in frame.f_code.co_filename:
             return
         try:
-            if event == "return" and frame is self._converting:
+            if name == _HOOK_RESET:
+                _post_hook().set_local(self.after_fast_call)
+            elif event == "return" and frame is self._converting:
                 self._converting = None
             elif event == "call" and name in _CONVERTERS and self._converting is None:
                 self._converting = frame
@@ -235,7 +237,8 @@ _CONVERTERS: dict[str, Any] = {
     "asarray": jnp.asarray,
     "device_put": jax.device_put,
 }
-_WATCHED = {*_CONVERTERS, "cache_miss", "call_impl_cache_miss"}
+_HOOK_RESET = "_update_debug_special_thread_local"  # runs on each `with jax.debug_nans(...)`
+_WATCHED = {*_CONVERTERS, _HOOK_RESET, "cache_miss", "call_impl_cache_miss"}
 
 
 def _on_host(value: Any) -> bool:
@@ -244,6 +247,13 @@ def _on_host(value: Any) -> bool:
 
 def _on_device(value: Any) -> bool:
     return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+
+
+def _post_hook() -> Any:
+    """The setting through which jax_debug_nans sees each call on the fast path."""
+    from jax._src.api import _post_hook_state
+
+    return _post_hook_state
 
 
 def _slow_call(frame: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
@@ -262,9 +272,7 @@ def activity() -> Iterator[Activity]:
     """Watch this thread. If JAX's insides have moved, the call still runs and `error` is set."""
     seen = Activity()
     try:
-        from jax._src.api import _post_hook_state as hook  # what jax_debug_nans uses
-
-        earlier_hook = hook.swap_local(seen.after_fast_call)
+        earlier_hook = _post_hook().swap_local(seen.after_fast_call)
     except Exception as error:
         seen.error = error
     if seen.error is not None:
@@ -279,4 +287,4 @@ def activity() -> Iterator[Activity]:
             earlier_profiler.enable()  # type: ignore[union-attr]
         else:
             sys.setprofile(earlier_profiler)
-        hook.set_local(earlier_hook)
+        _post_hook().set_local(earlier_hook)

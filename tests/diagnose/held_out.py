@@ -231,7 +231,7 @@ def likelihood_over_global_data():
 @case("unrolled_python_loop")
 def runge_kutta_under_grad():
     def field(state, k):
-        return jnp.array([state[1], -k * jnp.sin(state[0])])
+        return jnp.sin(state @ k)
 
     def final_angle(k, state):
         t = 0.0
@@ -240,7 +240,7 @@ def runge_kutta_under_grad():
             t += 0.01
         return state[0]
 
-    return jax.jit(jax.grad(final_angle)), (2.0, jnp.array([1.0, 0.0]))
+    return jax.jit(jax.grad(final_angle)), (normal(2, 2), jnp.array([1.0, 0.0]))
 
 
 @case("unrolled_python_loop")

@@ -193,7 +193,7 @@ def host_transfer_in_call(subject: Subject) -> Iterator[Finding]:
         as_given_s = best_time_s(partial(_send_again, largest))
         # A CPU can borrow memory that happens to be aligned. That luck does not last or travel.
         copied_s = max(as_given_s, best_time_s(partial(np.array, data)))
-        if copied_s * total / largest_bytes < WORTH_REPORTING / 2 * subject.runs.best_s:
+        if copied_s * total / largest_bytes < subject.runs.best_s / 20:
             continue
         what = "a Python list" if is_list else f"NumPy {data.dtype}{list(data.shape)}"
         yield finding(

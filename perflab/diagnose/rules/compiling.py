@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 
 from perflab.diagnose.graph import Op, Value, isolate, within
 from perflab.diagnose.results import Finding
-from perflab.diagnose.subject import MIB, WORTH_REPORTING, Subject, finding
+from perflab.diagnose.subject import MIB, WORTH_REPORTING, Program, Subject, finding
 from perflab.display import byte_size, duration
 
 _MANY_PASSES = 50
@@ -31,6 +31,14 @@ def _compile_once_s(ops: Sequence[Op], passing: Collection[Value]) -> float:
     return time.perf_counter() - start
 
 
+def _whole_s(subject: Subject, program: Program) -> float:
+    """A program's compile time. A long one that the first call has shown is not waited for again."""
+    first = subject.runs.first.compiles
+    names = (f"jit({program.name})", f"jit_{program.name}")
+    seen = [event.backend_s for event in (first.events if first else ()) if event.name in names]
+    return seen[0] if len(seen) == 1 and seen[0] > 1 else compile_time_s(program.graph.ops)
+
+
 def large_captured_constant(subject: Subject) -> Iterator[Finding]:
     for program in subject.programs:
         graph = program.graph
@@ -43,7 +51,7 @@ def large_captured_constant(subject: Subject) -> Iterator[Finding]:
         largest = max(constants.values(), key=lambda constant: constant.nbytes)
         passing = {c for c in used if id(c.known) in constants}
         holds = {op for op in graph.ops if passing & {c for b in op.bodies for c in b.constants}}
-        with_s = compile_time_s(graph.ops)
+        with_s = _whole_s(subject, program)
         without_s = compile_time_s([op for op in graph.ops if op not in holds], passing)
         yield finding(
             "large_captured_constant",
@@ -77,7 +85,7 @@ def unrolled_python_loop(subject: Subject) -> Iterator[Finding]:
         # Stacking the passes' results belongs to the loop too.
         inside = {*repeated, *(op for op in graph.ops if len(op.inputs) >= _MANY_PASSES)}
         rest = [op for op in graph.ops if inside.isdisjoint(within([op]))]
-        with_s, without_s = compile_time_s(graph.ops), compile_time_s(rest)
+        with_s, without_s = _whole_s(subject, program), compile_time_s(rest)
         line = statistics.mode(op.line for op in repeated)
         count = max(counts[op.origin.path] for op in repeated if op.line == line)
         yield finding(

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from math import prod
-from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -200,16 +199,24 @@ def vmap_cond_to_select(subject: Subject) -> Iterator[Finding]:
     for graph in flow.nested():
         for line, branches in _selected_branches(graph):
             inner = list(within(branches))
-            elements = max(value.size for op in branches for value in op.outputs)
+            chosen = [
+                value.size
+                for op in branches
+                for value in op.outputs
+                if any(user.name == "select_n" and _made_by_cond(user) for user in value.users)
+            ]
             # Selecting between a few cheap operations is the best that can be done.
             if not any(op.name in HEAVY or op.bodies for op in inner) or (
-                sum(map(work, branches)) < 30 * elements and all(op.name != "while" for op in inner)
+                sum(map(work, branches)) < 30 * sum(chosen)
+                and all(op.name != "while" for op in inner)
             ):
                 continue
             rows: list[Row] = []
             share = 0.0
+            # Every operand is also broadcast over the batch, shared weights included.
+            caused = inner + [op for op in graph.ops if op.line == line and _made_by_cond(op)]
             for program in {owners[op] for op in branches}:
-                own = _branch_rows(program, [op for op in inner if owners[op] is program])
+                own = _branch_rows(program, [op for op in caused if owners[op] is program])
                 rows, share = rows + own, share + program.share(own)
             if share >= WORTH_REPORTING:
                 yield finding(
@@ -229,7 +236,7 @@ def _selected_branches(graph: Graph) -> Iterator[tuple[Line | None, list[Op]]]:
     """Batching a cond puts a select before each branch, and one after them all."""
     selects = defaultdict(list)
     for op in graph.ops:
-        if op.name == "select_n" and any(map(_is_cond, op.origin.callers)):
+        if op.name == "select_n" and _made_by_cond(op):
             selects[op.line].append(op)
     for line, ops in selects.items():
         between = downstream(op.outputs[0] for op in ops) & upstream(
@@ -239,8 +246,8 @@ def _selected_branches(graph: Graph) -> Iterator[tuple[Line | None, list[Op]]]:
             yield line, branches
 
 
-def _is_cond(code: CodeType) -> bool:
-    return code.co_filename.endswith("conditionals.py")
+def _made_by_cond(op: Op) -> bool:
+    return any(code.co_filename.endswith("conditionals.py") for code in op.origin.callers)
 
 
 def _branch_rows(program: Program, ops: list[Op]) -> list[Row]:
