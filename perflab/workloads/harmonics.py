@@ -6,6 +6,7 @@ The DISCO convolution on the same grid is in `harmonics_disco`.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -70,17 +71,40 @@ def real_sht(x: torch.Tensor, basis: Basis) -> torch.Tensor:
     """Real fields (..., latitude, longitude) to complex coefficients (..., degree, order)."""
     grid = basis.grid
     check_shape(x, (grid.nlat, grid.nlon))
-    return _legendre(basis.analysis, torch.fft.rfft(x)[..., : grid.degrees])
+    return legendre(basis.analysis, to_orders(grid, x))
 
 
 def inverse_real_sht(coefficients: torch.Tensor, basis: Basis) -> torch.Tensor:
     """Complex coefficients (..., degree, order) to real fields (..., latitude, longitude)."""
     grid = basis.grid
     check_shape(coefficients, (grid.degrees, grid.degrees))
-    return torch.fft.irfft(_legendre(basis.synthesis, coefficients), n=grid.nlon, norm="forward")
+    return from_orders(grid, legendre(basis.synthesis, coefficients))
 
 
-def _legendre(table: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+def to_orders(grid: Grid, x: torch.Tensor) -> torch.Tensor:
+    return _Orders.apply(grid, x)
+
+
+class _Orders(torch.autograd.Function):
+    # Autograd's own backward pads the gradient to a whole spectrum, for a complex FFT.
+    @staticmethod
+    def forward(ctx: Any, grid: Grid, x: torch.Tensor) -> Any:
+        ctx.grid = grid
+        return torch.fft.rfft(x)[..., : grid.degrees]
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        # The inverse real FFT counts each order twice, but for zero and Nyquist's.
+        halved = grad.clone()
+        halved[..., 1 : (ctx.grid.nlon + 1) // 2] /= 2
+        return None, from_orders(ctx.grid, halved)
+
+
+def from_orders(grid: Grid, orders: torch.Tensor) -> torch.Tensor:
+    return torch.fft.irfft(orders, n=grid.nlon, norm="forward")
+
+
+def legendre(table: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """out[..., i, m] = Σ_j table[m, i, j] x[..., j, m], as one real matrix product for each m."""
     orders, outputs, inputs = table.shape
     by_order = x.reshape(-1, inputs, orders).permute(2, 1, 0).contiguous()
@@ -106,7 +130,7 @@ def coefficients(
 ) -> torch.Tensor:
     """Seeded coefficients of real fields, for `inverse_real_sht`, ready for a backward pass."""
     values = _noise((*batch, grid.degrees, grid.degrees), dtype).tril()  # order <= degree
-    values[..., 0].imag = 0
+    values[..., 0].imag.zero_()
     return values.to(device).requires_grad_()
 
 

@@ -109,6 +109,12 @@ class LongitudeFFT(Disco):
 FORMS = {"rolling loop": RollingLoop, "sparse loop": SparseLoop, "fft": LongitudeFFT}
 
 
+def with_gradients(layer: Disco, x: torch.Tensor, upstream: torch.Tensor) -> list[torch.Tensor]:
+    """Forward plus backward: the output, then the gradients of x, the weight and the bias."""
+    y = layer(x)
+    return [y.detach(), *torch.autograd.grad(y, [x, layer.weight, layer.bias], upstream)]
+
+
 def _sparse_filter(band: torch.Tensor, *, adjoint: bool) -> torch.Tensor:
     """Ψ as a matrix from (longitude, i) to (t, k), or its adjoint, from (longitude, t, k) to i."""
     _, nlat, _, nlon = band.shape
