@@ -19,9 +19,9 @@ RANGE_LOG10 = 8.0  # how far below the peak the output reaches: 80 dB
 
 _LIMITS = {"n_mels": 1024, "n_fft": 65_536, "hop": 65_536}
 # Samples in one block's frames: a CPU's block stays in cache, and a GPU's hides launch costs.
-_BLOCK_SAMPLES = {"cpu": 2048 * N_FFT, "cuda": 8192 * N_FFT}
+_BLOCK_SAMPLES = {"cpu": 4096 * N_FFT, "cuda": 8192 * N_FFT}
 # Each filter is zero outside a few bins, so a CPU multiplies in several narrow bands.
-_BANDS = {"cpu": 5, "cuda": 1}
+_BANDS = {"cpu": 4, "cuda": 1}
 
 
 def log_mel(
@@ -54,7 +54,9 @@ def log_mel(
 
     The arithmetic is float32, within 1e-3 of the same definition in float64. Beyond the input
     and the output (of which a GPU holds a copy), memory is that of one block of frames.
-    The CUDA path has not yet been run on a GPU.
+    On a CPU it uses torch's threads, which wait for each other after every step: where other
+    work shares the cores, call `torch.set_num_threads(1)`. The CUDA path has not yet been run
+    on a GPU.
 
     Raises:
         InputError: For integer, NaN or infinite samples, samples so large that their power
@@ -78,19 +80,20 @@ def log_mel(
         out = torch.empty_like(out, device=target)
     window, bands = _tables(n_mels, n_fft, target)
     step = max(1, _BLOCK_SAMPLES[target.type] // max(n_fft, hop, n_mels))
-    peak = window.new_full((), -math.inf)
+    windowed = window.new_empty(min(step, frames), n_fft)
+    power = window.new_empty(len(windowed), n_mels)
+    peaks = window.new_empty(-(-frames // step))
     for first in range(0, frames, step):
-        block = out[:, first : first + step]
-        start = first * hop - pad
-        span = _span(samples, start, start + (block.shape[1] - 1) * hop + n_fft)
-        level = _log_power(_upload(span, target).unfold(0, n_fft, hop), window, bands, n_mels)
-        peaks = level.amax(0)
-        peak = torch.maximum(peak, peaks.max())
+        start, count = first * hop - pad, min(step, frames - first)
+        span = _upload(_span(samples, start, start + (count - 1) * hop + n_fft), target)
+        torch.mul(span.unfold(0, n_fft, hop), window, out=windowed[:count])
+        level = _log_power(windowed[:count], bands, out=power[:count])
+        peaks[first // step] = level.amax()
         if convention == "per_frame":
-            level.clamp_(min=peaks - _RANGE_LN)
-        torch.add(_ONE, level, alpha=_SCALE, out=block)
+            level.clamp_(min=level.amax(1, keepdim=True) - _RANGE_LN)
+        torch.add(_ONE, level.T, alpha=_SCALE, out=out[:, first : first + count])
 
-    if not math.isfinite(top := peak.item()):
+    if not math.isfinite(top := peaks.max().item()):
         _refuse_non_finite(samples)
         raise InputError("The audio's power overflows float32. Scale it so that full scale is ±1.")
     if convention == "whisper":
@@ -108,15 +111,12 @@ _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 _Band = tuple[slice, slice, torch.Tensor]  # which mels, which bins, and their weights
 
 
-def _log_power(
-    frames: torch.Tensor, window: torch.Tensor, bands: list[_Band], n_mels: int
-) -> torch.Tensor:
-    """Frames (count, n_fft) to the natural logarithm of their mel power, (n_mels, count)."""
-    squares = torch.view_as_real(torch.fft.rfft(frames * window)).flatten(1).square_()
-    power = squares.new_empty(n_mels, len(frames))
+def _log_power(frames: torch.Tensor, bands: list[_Band], *, out: torch.Tensor) -> torch.Tensor:
+    """Frames (count, n_fft) to the natural logarithm of their mel power, (count, n_mels)."""
+    squares = torch.view_as_real(torch.fft.rfft(frames)).flatten(1).square_()
     for mels, bins, weights in bands:
-        torch.mm(weights, squares[:, bins].T, out=power[mels])
-    return power.clamp_(min=POWER_FLOOR).log_()
+        torch.mm(squares[:, bins], weights.T, out=out[:, mels])
+    return out.clamp_(min=POWER_FLOOR).log_()
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,6 +1,7 @@
 """The working memory of a log-mel contender: its peak, less its input and its output."""
 
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -23,10 +24,19 @@ def working_bytes(
     """
     lengths_s = sorted(lengths_s)
     request = json.dumps([contender, lengths_s, n_mels, device])
-    done = subprocess.run([sys.executable, "-m", __name__, request], capture_output=True, text=True)
+    # glibc would keep freed arrays of up to 32 MB, and charge one length's input to the next.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072"}
+    command = [sys.executable, "-m", __name__, request]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode:
         raise RuntimeError(f"Measuring {contender} ended with {done.returncode}:\n{done.stderr}")
     return dict(zip(lengths_s, json.loads(done.stdout.splitlines()[-1]), strict=True))
+
+
+def is_flat(sizes: dict[int, int]) -> bool:
+    """Whether the growth is under a tenth of the extra audio's size, which allocators can add."""
+    shortest, longest = min(sizes), max(sizes)
+    return sizes[longest] - sizes[shortest] < (longest - shortest) * audio.SAMPLE_RATE * 4 / 10
 
 
 def _measure(contender: str, lengths_s: list[int], n_mels: int, device: str) -> list[int]:

@@ -159,6 +159,11 @@ def test_working_memory_is_flat_up_to_an_hour(device):
     assert 0 < sizes[3600] < sizes[300] + 50e6
 
 
+def test_growth_with_the_audio_is_not_flat():
+    assert mel_memory.is_flat({300: 8e6, 3600: 9e6})
+    assert not mel_memory.is_flat({300: 10e6, 3600: 115e6})
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_torch_stft_peer_matches_librosa(device):
     speech = audio.speech()
