@@ -20,6 +20,10 @@ from perflab.workloads.scan_ring import PRODUCT as PRODUCT
 from perflab.workloads.scan_ring import SUM as SUM
 from perflab.workloads.scan_ring import Operation, Scalars
 
+# XLA fuses unrolled combines into one kernel for each output. With 64 of them in a kernel, the
+# CPU code of jax 0.10.2 did not finish in minutes what takes milliseconds with 40.
+MAX_FUSED = 16
+
 
 class Terms(NamedTuple):
     coefficients: jax.Array  # int32 (rows, terms, 4)
@@ -36,9 +40,34 @@ def tree(terms: Terms, operation: Operation = PRODUCT) -> Scalars:
     return jax.tree.map(lambda field: field[:, -1], prefixes)
 
 
-def sequential(terms: Terms, operation: Operation = PRODUCT, *, unroll: int | bool = 1) -> Scalars:
-    """The report's form: `lax.scan` with one carry. `unroll=True` unrolls it fully."""
+def sequential(terms: Terms, operation: Operation = PRODUCT, *, unroll: int = 1) -> Scalars:
+    """The report's form: `lax.scan` with one carry."""
+    if isinstance(unroll, bool) or not 1 <= unroll <= MAX_FUSED:
+        raise InputError(f"unroll must be from 1 to {MAX_FUSED}. For more, use `unrolled`.")
     return _scan(operation.identity(len(terms.powers)), terms, operation, unroll)
+
+
+def unrolled(terms: Terms, operation: Operation = PRODUCT) -> Scalars:
+    """The scan unrolled fully: no loop is left, but a fusion ends after every `MAX_FUSED` terms."""
+    rows, count = terms.powers.shape
+    carry = operation.identity(rows)
+    for start in range(0, count, MAX_FUSED):
+        if start:
+            carry = _stored(carry)
+        part = Terms(*(field[:, start : start + MAX_FUSED] for field in terms))
+        carry = _scan(carry, part, operation, MAX_FUSED)
+    return carry
+
+
+def _stored(x: Scalars) -> Scalars:
+    """Make XLA store x by dividing it by one: it never repeats a division for several readers.
+
+    `lax.optimization_barrier` does not serve, since the CPU compiler drops it before fusing.
+    """
+    flag = lax.div(x.overflow.astype(jnp.int32), jnp.sign(x.power | 1))  # 0 or ±1
+    one = 1 + flag * flag  # but for flagged rows, whose values mean nothing
+    coefficients = tuple(lax.div(value, one) for value in x.coefficients)
+    return Scalars(coefficients, lax.div(x.power, one), flag != 0)
 
 
 def indexed(terms: Terms, operation: Operation = PRODUCT) -> Scalars:
@@ -67,7 +96,7 @@ def blocked(terms: Terms, operation: Operation = PRODUCT, *, block: int = 8) -> 
     return scan_block(count - rest, rest, carry) if rest else carry
 
 
-def _scan(start: Scalars, terms: Terms, operation: Operation, unroll: int | bool) -> Scalars:
+def _scan(start: Scalars, terms: Terms, operation: Operation, unroll: int) -> Scalars:
     def step(carry: Scalars, term: Terms) -> tuple[Scalars, None]:
         return operation.combine(carry, _scalars(*term)), None
 

@@ -8,10 +8,12 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 Scalar = tuple[tuple[int, ...], int]  # (a, b, c, d), p
+ZERO: Scalar = ((0, 0, 0, 0), 0)
+ONE: Scalar = ((1, 0, 0, 0), 0)
 
 
 def total(terms: Iterable[Scalar]) -> Scalar:
-    return functools.reduce(_add, terms, ((0, 0, 0, 0), 0))
+    return functools.reduce(_add, terms, ZERO)
 
 
 def product(terms: Iterable[Scalar]) -> Scalar:
@@ -19,7 +21,7 @@ def product(terms: Iterable[Scalar]) -> Scalar:
     >>> product([((1, 0, 1, 0), 0), ((1, 0, -1, 0), 0)])  # (1 + i)(1 - i) = 1·2¹
     ((1, 0, 0, 0), 1)
     """
-    return functools.reduce(_multiply, terms, ((1, 0, 0, 0), 0))
+    return functools.reduce(_multiply, terms, ONE)
 
 
 def _add(x: Scalar, y: Scalar) -> Scalar:
@@ -42,7 +44,7 @@ def _swap(values: Sequence[int]) -> list[int]:
 
 def _canonical(values: Sequence[int], power: int) -> Scalar:
     if not any(values):
-        return (0, 0, 0, 0), 0
+        return ZERO
     while all(value % 2 == 0 for value in values):
         values, power = [value // 2 for value in values], power + 1
     return tuple(values), power

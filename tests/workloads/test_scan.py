@@ -7,13 +7,14 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from perflab import hlo
 from perflab.errors import InputError
 from perflab.workloads import scan, scan_exact
 
 FORMS = {
     "tree": scan.tree,
     "sequential": scan.sequential,
-    "unrolled": functools.partial(scan.sequential, unroll=True),
+    "unrolled": scan.unrolled,
     "indexed": scan.indexed,
     "blocked": functools.partial(scan.blocked, block=2),  # two blocks and a remainder
 }
@@ -127,6 +128,21 @@ def test_products_of_the_reports_factors(platform):
     assert seen == {np.round(1 + np.exp(1j * np.pi * k / 4), 6) for k in (0, 1, 2, 3, 5, 6, 7)}
 
 
+def test_full_unrolling_has_no_loop_and_keeps_its_fusions_short(monkeypatch):
+    monkeypatch.setattr(scan, "MAX_FUSED", 2)
+    terms = scan.factors(20, 7)
+    terms = terms._replace(powers=terms.powers.at[0, 0].set(2**30))
+    program = jax.jit(functools.partial(scan.unrolled)).lower(terms).compile()
+    expected = [scan_exact.product(scan.row(terms, index)) for index in range(1, 20)]
+    result = program(terms)
+    assert result.overflow[0]
+    assert scan.to_python(jax.tree.map(lambda field: field[1:], result)) == expected
+    module = hlo.parse(program.as_text())
+    assert not module.find("while")
+    for kernel in module.kernels:  # each combine counts trailing zeros once
+        assert sum(op.opcode == "popcnt" for op in module.inside(kernel)) <= 2
+
+
 @pytest.mark.parametrize("form", [scan.indexed, scan.blocked])
 def test_temporaries_stay_within_a_tenth_from_16_to_256_terms(form):
     programs = [jax.jit(form).lower(scan.factors(2000, count)).compile() for count in (16, 256)]
@@ -153,3 +169,5 @@ def test_bad_sizes_are_refused():
         scan.as_terms([[1, 0, 0, 0]], [[0]])
     with pytest.raises(InputError, match="positive integers"):
         scan.factors(0, 16)
+    with pytest.raises(InputError, match="use `unrolled`"):
+        scan.sequential(scan.factors(1, 64), unroll=64)
