@@ -20,13 +20,14 @@ class Line(NamedTuple):
 
 
 _CLOCK = r"\d\d?:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z| ?[+-]\d\d:?\d\d| ?UTC| [AP]M)?"
-_DATE = r"(?:\d{2,4}[-/.]\d\d[-/.]\d{2,4}[T _]|[A-Z][a-z]{2} [ \d]\d )"
+_DATE = r"(?:\d{2,4}[-/.]\d\d[-/.]\d{2,4}[T _]|(?:[A-Z][a-z]{2} ){1,2}[ \d]\d )"
 _LEVEL = r"(?:DEBUG|INFO|NOTICE|WARN(?:ING)?|ERROR|CRITICAL|debug|info|warn(?:ing)?|error)"
 _NAME = r"[A-Za-z_][\w.\-]{0,80}+"
 # These say nothing about which process wrote the line, and may differ on every line.
 _ANONYMOUS = (
     r">(?= |>|$)(?! ?[\d.]{1,12}[a-z]{1,2}:)",  # a Markdown quote, not the end of "taking > 1s:"
     r"[IWEF]\d{4} \d\d:\d\d:[\d.]{1,30} {1,9}\d{1,20} (?!slow_op)[\w.\-]{1,80}:\d{1,9}\]",  # absl
+    rf"{_DATE}{_CLOCK} \d{{4}}(?=\[)",  # mpirun --timestamp-output
     rf"{_DATE}?{_CLOCK}(?= |\t|$)",
     r"(?:stdout|stderr) [FP](?= |$)",  # Kubernetes
     r"\{[\w.]{1,80}:\d{1,9}\}(?= )",  # Airflow
@@ -54,9 +55,13 @@ _LOGGER_NAME = re.compile(rf" {{0,8}}{_NAME}:(?= |$)")
 _ENDS_IN_LEVEL = re.compile(rf"{_LEVEL}[\]:]? ?$")
 _VARYING = re.compile(
     rf"{_DATE}?{_CLOCK}|\b{_LEVEL}\b|(?<![\d.])\d++\.\d++(?![\d.])\w*+|\b\d++:\d\d\b|\bstd(?:out|err)\b"
+    r"|^\[[ +]*+(?:\d{9,}+|\d++ ?[mµun]?s)\]"  # a time since 1970, or since the job began
     r"|(?i:\b(?:step|epoch|iter\w*+|line|seq|tid|\w{0,9}thread)[ =:#-]?[\d/]*+)"
 )
-_ANSI = re.compile(r"\x1b(?:\[[0-?]{0,40}+[ -/]?[@-~]|\][^\x07\x1b]{0,2000}+(?:\x07|\x1b\\))")
+_ANSI = re.compile(
+    r"\x1b(?:\[[0-?]{0,40}+[ -/]?[@-~]|\][^\x07\x1b]{0,2000}+(?:\x07|\x1b\\))"
+    r"|(?:\^\[|[␛\ufffd])?\[(?:[0-2]|(?:0?[01];)?3\d)m(?![\]s])"  # a colour, pasted without its ESC
+)
 _LITTER = re.compile(r"[\x00\x08\ufeff\u200b]| \[repeated \d{1,9}x across cluster\].*")
 _MARKDOWN_ESCAPE = re.compile(r"(?<!\\)\\([_*\[\]<>$])")
 _MAX_LAYERS = 16

@@ -125,6 +125,11 @@ WRAPPERS = {
     "basicConfig": lambda n, line: f"INFO:container:{line}",
     "absl": lambda n, line: f"I0203 08:15:{n % 60:02}.{n:06} 1400 launch.py:255] {line.strip()}",
     "airflow": lambda n, line: f"[2025-02-03 08:15:01,{n:03}] {{pod.py:9}} INFO - {line.encode()}",
+    "logfmt": lambda n, line: f"ts=08:15:{n % 60:02} level=info msg={json.dumps(line)}",
+    "epoch": lambda n, line: f"[{1738570501 + n}] {line}",
+    "elapsed": lambda n, line: f"[+{n * 13}ms] {line}",
+    "mpirun's time": lambda n, line: f"Mon Feb  3 08:15:{n % 60:02} 2025[1,3]<stderr>:{line}",
+    "ray pasted": lambda n, line: f"[2m[36m(Trainer pid=4411)[0m {line}",
     "quote": lambda n, line: f"> {line}".rstrip(),
     "unknown": lambda n, line: f"{n * 0.7:.1f}s {n} {line}",
 }

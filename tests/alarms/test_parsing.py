@@ -1,4 +1,5 @@
 import itertools
+import json
 
 import pytest
 from hypothesis import given
@@ -67,6 +68,8 @@ def test_wraps_that_lose_their_spaces():
         lambda text: f"It says:\n\n```console\n{text}```\n\nWhy such a slow compile?",
         lambda text: "".join(f"`{line}`\n" if line else "\n" for line in text.splitlines()),
         lambda text: text.replace("\n", " "),
+        lambda text: json.dumps(text)[1:-1],
+        repr,
         lambda text: text.replace("\n", "\n\n"),
         lambda text: text.replace("\n", "\r"),
         lambda text: text.replace("\n", "\r\r\n"),
