@@ -41,9 +41,9 @@ def _fastest(m: int, n: int, k: int, form: str, device: torch.device) -> Call:
 def _direct(name: str, args: tuple[Any, ...], form: str) -> Call:
     """Autotune, then keep the compiled winner.
 
-    On an H100, looking it up again through the autotuner and the JIT can take as long as the
-    kernel does at N = 2048. Skipping them is safe because the launch aligns every matrix, so that
-    one shape always specialises in one way.
+    Looking it up again through the autotuner and the JIT costs the host tens of microseconds a
+    call, which shows at N = 2048. Skipping them is safe because the launch aligns every matrix,
+    so that one shape always specialises in one way.
     """
     make = launch.LAUNCHES[name]
     first = make(*args, form)
