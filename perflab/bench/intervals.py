@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from statistics import NormalDist, fmean, median, variance
 
 from perflab.bench.results import Process, RegionPath, Result
-from perflab.timing.statistics import CONFIDENCE, Ratio, verdict
+from perflab.timing.statistics import CONFIDENCE, Ratio, judged
 
 MARGIN = 0.02
 DRIFT = 0.10
@@ -20,7 +20,7 @@ _Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
 
 def _from_logs(*logs: float) -> Ratio:
     value, low, high = (math.exp(log) if log < 700 else math.inf for log in logs)
-    return Ratio(value, low, high, verdict(low, high, MARGIN))
+    return judged(value, low, high, MARGIN, strict=True)
 
 
 def _log_median(samples_s: Sequence[float]) -> float:

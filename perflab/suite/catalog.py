@@ -77,7 +77,7 @@ def _assignments(path: Path, source: str) -> dict[str, Any]:
         statements = ast.parse(source).body
     except SyntaxError as error:
         raise InputError(f"The parameters cell of {path} is not plain Python: {error}") from None
-    found = {}
+    found: dict[str, Any] = {}
     for statement in statements:
         if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
             targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]

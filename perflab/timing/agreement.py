@@ -84,9 +84,13 @@ def _parts(value: Any) -> Mapping[Any, Any] | None:
         return dict(enumerate(value))
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if (held := arrays(value)) or type(value).__eq__ is object.__eq__:
+    if (held := arrays(value)) or _has_no_equality(type(value)):
         return getattr(value, "__dict__", None) or dict(enumerate(held)) or None
     return None
+
+
+def _has_no_equality(kind: Any) -> bool:
+    return kind.__eq__ is object.__eq__
 
 
 def _to_numpy(array: Any) -> np.ndarray:

@@ -61,23 +61,15 @@ def median_interval(
     return float(ordered[cut - 1]), float(ordered[-cut])
 
 
-def verdict(low: float, high: float, margin: float) -> Verdict:
-    """Judge the interval of a time ratio. Swapping the two sides swaps faster and slower."""
-    if low > 1 + margin:
-        return "slower"
-    if high < 1 / (1 + margin):
-        return "faster"
-    if low >= 1 / (1 + margin) and high <= 1 + margin:
-        return "same"
-    return "inconclusive"
+def judged(value: float, low: float, high: float, margin: float, *, strict: bool = False) -> Ratio:
+    """A difference must be real (its interval excludes 1) and matter (it is past the margin).
 
-
-def judged(value: float, low: float, high: float, margin: float) -> Ratio:
-    """A difference must be real (the interval excludes 1) and matter (the value is past the margin)."""
+    `strict` wants the whole interval past the margin, for intervals whose confidence is nominal.
+    """
     least, most = 1 / (1 + margin), 1 + margin
-    if low > 1 and value > most:
+    if low > (most if strict else 1) and value > most:
         return Ratio(value, low, high, "slower")
-    if high < 1 and value < least:
+    if high < (least if strict else 1) and value < least:
         return Ratio(value, low, high, "faster")
     return Ratio(value, low, high, "same" if least <= low and high <= most else "inconclusive")
 

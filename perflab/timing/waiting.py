@@ -80,7 +80,7 @@ def _torch_synchronize() -> Callable[[], None] | None:
 
 def waiter_for(example: object) -> Callable[[Any], object]:
     """The cheapest equivalent of `wait` for a function that has returned `example`."""
-    kind = type(example)
+    kind: Any = type(example)
     held = list(_reachable(example))
     found = [item for item in held if framework(item)]
     in_jax = any(framework(array) == "jax" for array in found)

@@ -5,6 +5,7 @@ Each has the result of `stft.magnitude`, unless it says that it is the report's 
 
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +57,7 @@ def as_reported(x: jax.Array, n_fft: int = 2048, hop: int = 1024) -> jax.Array:
 
 @_jit
 def library_jax(x: jax.Array, n_fft: int = 2048, hop: int = 1024) -> jax.Array:
-    window = jnp.asarray(hann(n_fft), x.dtype)
+    window: Any = jnp.asarray(hann(n_fft), x.dtype)  # JAX's annotation allows only names
     _, _, spectra = jax.scipy.signal.stft(
         x, window=window, nperseg=n_fft, noverlap=n_fft - hop, padded=False
     )
