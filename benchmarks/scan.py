@@ -8,7 +8,7 @@ import perflab
 from perflab.display import byte_size, duration, table
 from perflab.workloads import scan
 
-ROWS = 50_000
+ROWS = 20_000
 MET = {True: "yes", False: "no", None: "inconclusive"}
 
 run = perflab.suite.start()

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from numpy.typing import ArrayLike
 
 from perflab.errors import InputError
@@ -87,13 +88,18 @@ def blocked(terms: Terms, operation: Operation = PRODUCT, *, block: int = 8) -> 
 
     def scan_block(start: jax.Array | int, size: int, carry: Scalars) -> Scalars:
         part = (lax.dynamic_slice_in_dim(field, start, size, axis=1) for field in terms)
-        return _scan(carry, Terms(*part), operation, unroll=4)
+        return _scan(carry, Terms(*map(_row_major, part)), operation, unroll=4)
 
     carry = operation.identity(rows)
     blocks, rest = divmod(count, block)
     if blocks:
         carry = lax.fori_loop(0, blocks, lambda i, c: scan_block(i * block, block, c), carry)
     return scan_block(count - rest, rest, carry) if rest else carry
+
+
+def _row_major(block: jax.Array) -> jax.Array:
+    # Left free, the GPU compiler hoists the transpose out of the loop, to copy the whole input.
+    return with_layout_constraint(block, Layout(major_to_minor=tuple(range(block.ndim))))
 
 
 def _scan(start: Scalars, terms: Terms, operation: Operation, unroll: int) -> Scalars:

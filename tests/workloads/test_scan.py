@@ -150,6 +150,15 @@ def test_temporaries_stay_within_a_tenth_from_16_to_256_terms(form):
     assert many == pytest.approx(few, rel=0.1)
 
 
+@pytest.mark.cross
+def test_the_gpu_compiler_does_not_copy_the_whole_input_either():
+    def temp_bytes(count):
+        shapes = [jax.ShapeDtypeStruct((500_000, count, *rest), "int32") for rest in [(4,), ()]]
+        return hlo.dump(scan.blocked, scan.Terms(*shapes), target="h100").memory.temp_bytes
+
+    assert temp_bytes(256) == pytest.approx(temp_bytes(16), rel=0.1)
+
+
 def test_agreement_ignores_only_flagged_rows():
     x = scan.PRODUCT.identity(2)
     y = x._replace(power=x.power.at[1].set(5))
