@@ -2,13 +2,12 @@
 
 import re
 import time
-from functools import partial
+from statistics import median
 
 import jax
 import jax.numpy as jnp
 from jaxlib._hlo import hlo_module_from_text
 
-import perflab
 from perflab import hlo
 from perflab.display import duration, table
 
@@ -30,6 +29,12 @@ def enlarge(module) -> str:
     return header + "".join(re.sub(r"%(?=\w)", f"%c{n}_", plain) for n in copies) + body
 
 
+def seconds(parser, text: str) -> float:
+    start = time.perf_counter()
+    parser(text)
+    return time.perf_counter() - start
+
+
 def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     args = ([jnp.ones((64, 64))] * 4, jnp.ones((128, 64)))
@@ -39,11 +44,11 @@ def main() -> None:
         count = len((module := hlo.parse(text)).instructions)
         if count != sum(len(c.instructions()) for c in hlo_module_from_text(text).computations()):
             raise SystemExit("XLA's own parser finds another number of instructions.")
-        candidates = {"ours": partial(hlo.parse, text), "xla": partial(hlo_module_from_text, text)}
-        result = perflab.compare(candidates, budget_s=1.0, check=False)
-        time_s, ratio = result.timings["ours"].median_s, result.ratio("ours", "xla")
+        # A few turns each are enough for calls this long, and keep the benchmark short.
+        turns = [(seconds(hlo.parse, text), seconds(hlo_module_from_text, text)) for _ in range(3)]
+        time_s, ratio = median(t[0] for t in turns), median(ours / xla for ours, xla in turns)
         what = f"{count:,} instructions for {target or 'the CPU'}, {len(text) / 1e6:.0f} MB"
-        measured = f"{duration(time_s)}, {ratio.value:.2f}× XLA's own parser"
+        measured = f"{duration(time_s)}, {ratio:.2f}× XLA's own parser"
         rows.append([f"parse {what}", "a few seconds", measured, "yes" if time_s <= 3 else "no"])
 
     start = time.perf_counter()
