@@ -86,6 +86,17 @@ class Op:
         return [self.parent] * (self.parent.name in LOOPS) + self.parent.loops
 
     @property
+    def carries(self) -> list[Value]:
+        """The inputs of a loop's body that the trip before gives. Its outputs start with them."""
+        if self.name == "while":
+            start, count = self.params["body_nconsts"], len(self.outputs)
+        elif "ft_in" in self.params:  # from JAX 0.11
+            start, count, _ = map(len, self.params["ft_in"].unpack())
+        else:
+            start, count = self.params["num_consts"], self.params["num_carry"]
+        return self.bodies[0].inputs[start : start + count]
+
+    @property
     def trips(self) -> int:
         """How often it runs in a call, taking a loop of unknown length to run once."""
         return prod(loop.params.get("length", 1) for loop in self.loops)

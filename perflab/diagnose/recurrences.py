@@ -16,12 +16,7 @@ _ACCUMULATIONS = ({"add", "sub", "add_any"}, {"mul"}, {"max"}, {"min"}, {"and"},
 
 def dependence(loop: Op) -> Dependence:
     """Here "none" covers maps, sums and cumulative sums, which all have whole-array forms."""
-    body = loop.bodies[0]
-    if loop.name == "scan":
-        start, count = loop.params["num_consts"], loop.params["num_carry"]
-    else:
-        start, count = loop.params["body_nconsts"], len(body.outputs)
-    carries = list(zip(body.inputs[start : start + count], body.outputs, strict=False))
+    carries = list(zip(loop.carries, loop.bodies[0].outputs, strict=False))
     needs = {before: upstream([after]) for before, after in carries}
     others = {
         before: {

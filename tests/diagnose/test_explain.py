@@ -145,7 +145,7 @@ def test_a_rule_that_breaks_turns_off_only_itself(monkeypatch):
 
 
 def test_without_jaxs_hook_a_jitted_function_is_still_read(monkeypatch):
-    monkeypatch.delattr("jax._src.api._post_hook_state")
+    monkeypatch.setitem(sys.modules, "jax._src.api", SimpleNamespace())
     explanation = explain(partial(smallest, k=3), rand(20_000))
     assert set(explanation.skipped) == {"dispatch_overhead", "host_transfer_in_call"}
     assert "a private part of JAX has changed" in explanation.skipped["dispatch_overhead"]

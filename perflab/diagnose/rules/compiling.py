@@ -32,7 +32,7 @@ def _compile_once_s(ops: Sequence[Op], passing: Collection[Value]) -> float:
 
 
 def _whole_s(subject: Subject, program: Program) -> float:
-    """A program's compile time. A long one that the first call has shown is not waited for again."""
+    """A program's compile time. If the first call showed a long one, it is not repeated."""
     first = subject.runs.first.compiles
     names = (f"jit({program.name})", f"jit_{program.name}")
     seen = [event.backend_s for event in (first.events if first else ()) if event.name in names]

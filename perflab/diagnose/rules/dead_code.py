@@ -67,11 +67,11 @@ def _live(graph: Graph, outputs: Sequence[Value]) -> set[Op]:
 
 def _live_in_scan(scan: Op, used: list[bool]) -> set[Op]:
     """A carry is needed if it is returned, or if a later trip reads it for something that is."""
-    body, start = scan.bodies[0], scan.params["num_consts"]
+    body = scan.bodies[0]
     while True:
         outputs = [value for value, keep in zip(body.outputs, used, strict=True) if keep]
         live = _live(body, outputs)
-        carries = enumerate(body.inputs[start : start + scan.params["num_carry"]])
+        carries = enumerate(scan.carries)
         read = {at for at, value in carries if value in outputs or not live.isdisjoint(value.users)}
         if all(used[at] for at in read):
             return live

@@ -207,7 +207,7 @@ def vmap_cond_to_select(subject: Subject) -> Iterator[Finding]:
             ]
             # Selecting between a few cheap operations is the best that can be done.
             if not any(op.name in HEAVY or op.bodies for op in inner) or (
-                sum(map(work, branches)) < 30 * sum(chosen)
+                sum(map(work, branches)) < 30 * max(chosen, default=0)
                 and all(op.name != "while" for op in inner)
             ):
                 continue
