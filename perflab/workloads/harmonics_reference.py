@@ -10,14 +10,16 @@ from perflab.workloads.harmonics_disco import Disco
 
 def real_sht(x: torch.Tensor, grid: Grid) -> torch.Tensor:
     kernel = _harmonics(grid).conj() * grid.weights()[:, None] * 2 * np.pi / grid.nlon
-    return torch.einsum("lmij,...ij->...lm", torch.tensor(kernel, device=x.device), x.cdouble())
+    return torch.einsum(
+        "lmij,...ij->...lm", torch.tensor(kernel, device=x.device), x.to(torch.complex128)
+    )
 
 
 def inverse_real_sht(a: torch.Tensor, grid: Grid) -> torch.Tensor:
     order = np.arange(grid.degrees)[:, None, None]
     both_signs = np.where((order == 0) | (2 * order == grid.nlon), 1, 2)
     kernel = torch.tensor(_harmonics(grid) * both_signs, device=a.device)
-    return torch.einsum("lmij,...lm->...ij", kernel, a.cdouble()).real
+    return torch.einsum("lmij,...lm->...ij", kernel, a.to(torch.complex128)).real
 
 
 def _harmonics(grid: Grid) -> np.ndarray:

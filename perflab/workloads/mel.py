@@ -19,9 +19,9 @@ RANGE_LOG10 = 8.0  # how far below the peak the output reaches: 80 dB
 
 _LIMITS = {"n_mels": 1024, "n_fft": 65_536, "hop": 65_536}
 # Samples in one block's frames: a CPU's block stays in cache, and a GPU's hides launch costs.
-_BLOCK_SAMPLES = {"cpu": 4096 * N_FFT, "cuda": 8192 * N_FFT}
+_BLOCK_SAMPLES = {"cpu": 2048 * N_FFT, "cuda": 8192 * N_FFT}
 # Each filter is zero outside a few bins, so a CPU multiplies in several narrow bands.
-_BANDS = {"cpu": 4, "cuda": 1}
+_BANDS = {"cpu": 5, "cuda": 1}
 
 
 def log_mel(
