@@ -69,6 +69,7 @@ class Candidate:
 
     def first_call(self, args: tuple[Any, ...]) -> Any:
         waiting.wait([args, waiting.unfinished_jax_arrays()])
+        allocations = waiting.torch_gpu_allocations()
         with self._explaining_donation():
             start = time.perf_counter()
             output = waiting.wait(self.fn(*args))
@@ -84,6 +85,7 @@ class Candidate:
         used = {waiting.framework(array) for array in returned + given}
         self.framework = next((name for name in ("jax", "torch", "numpy") if name in used), None)
         self.on_gpu = any(map(waiting.on_gpu, returned + given))
+        self.on_gpu |= waiting.torch_gpu_allocations() > allocations
         if isinstance(self.clock, CudaClock):
             self._check_that_events_see(returned + given)
         self._finish = waiting.waiter_for(output)

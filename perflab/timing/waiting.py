@@ -78,6 +78,13 @@ def _torch_synchronize() -> Callable[[], None] | None:
     return torch.cuda.synchronize if torch and torch.cuda.is_initialized() else None
 
 
+def torch_gpu_allocations() -> int:
+    """A count that rises when torch uses its GPU, even inside a function of NumPy arrays."""
+    if not _torch_synchronize():
+        return 0
+    return sys.modules["torch"].cuda.memory_stats().get("allocation.all.allocated", 0)
+
+
 def waiter_for(example: object) -> Callable[[Any], object]:
     """The cheapest equivalent of `wait` for a function that has returned `example`."""
     kind: Any = type(example)

@@ -6,12 +6,15 @@ import resource
 import subprocess
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
-from perflab.workloads import audio, mel_peers
+from perflab.workloads import mel_peers
+from perflab.workloads.mel import SAMPLE_RATE
 
 
 def working_bytes(
@@ -36,18 +39,18 @@ def working_bytes(
 def is_flat(sizes: dict[int, int]) -> bool:
     """Whether the growth is under a tenth of the extra audio's size, which allocators can add."""
     shortest, longest = min(sizes), max(sizes)
-    return sizes[longest] - sizes[shortest] < (longest - shortest) * audio.SAMPLE_RATE * 4 / 10
+    return sizes[longest] - sizes[shortest] < (longest - shortest) * SAMPLE_RATE * 4 / 10
 
 
 def _measure(contender: str, lengths_s: list[int], n_mels: int, device: str) -> list[int]:
     function = mel_peers.contenders(n_mels=n_mels, device=device)[contender]
-    speech = audio.speech()
-    function(audio.repeated(speech, 1))  # loads the libraries' code and starts their threads
+    noise = partial(np.random.default_rng(0).random, dtype=np.float32)
+    function(noise(SAMPLE_RATE))  # loads the libraries' code and starts their threads
     on_gpu = device != "cpu"
     before = torch.cuda.memory_allocated() if on_gpu else psutil.Process().memory_info().rss
     sizes = []
     for length_s in lengths_s:  # rising, so each peak replaces the one before
-        samples = audio.repeated(speech, length_s)
+        samples = noise(length_s * SAMPLE_RATE)
         output_bytes = function(samples).nbytes
         peak = torch.cuda.max_memory_allocated() if on_gpu else _peak_rss() - samples.nbytes
         sizes.append(peak - before - output_bytes)

@@ -40,6 +40,7 @@ def stream(monkeypatch):
         "get_device_properties": lambda device: types.SimpleNamespace(L2_cache_size=50),
         "synchronize": fake.synchronize,
         "Event": fake.event,
+        "memory_stats": lambda: {"allocation.all.allocated": fake.history.count("allocate")},
     }.items():
         monkeypatch.setattr(torch.cuda, name, value)
     return fake
@@ -49,6 +50,13 @@ def test_wall_time_waits_for_a_kernel_that_returns_nothing(stream):
     backlog = []
     measure(lambda: backlog.append(len(stream.queue)) or stream.launch("kernel", 1), budget_s=0)
     assert set(backlog) == {0}
+
+
+def test_a_function_of_host_arrays_that_uses_the_gpu_is_labelled_so(stream, monkeypatch):
+    monkeypatch.setattr("perflab.environment.device_name", str)
+    pair = {"a": lambda x: stream.launch("allocate", 0) or x, "b": lambda x: x}
+    timings = compare(pair, torch.ones(1), budget_s=0).timings
+    assert [timing.device for timing in timings.values()] == ["cuda", "cpu"]
 
 
 def test_events_give_device_time_per_call(stream):

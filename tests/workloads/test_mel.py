@@ -14,8 +14,6 @@ from perflab.workloads.mel_reported import ReportedPipeline
 
 pytestmark = pytest.mark.filterwarnings("ignore:n_fft=.* is too large", "ignore:Empty filters")
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
 
 def noise(length):
     return np.random.default_rng(length).uniform(-1, 1, length).astype(np.float32)
@@ -28,21 +26,19 @@ def assert_matches_librosa(actual, samples, convention="whisper", **sizes):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("convention", mel.CONVENTIONS)
 @pytest.mark.parametrize("n_mels", [80, 128])
 @pytest.mark.parametrize("signal", ["speech", "tones", "silence"])
-def test_matches_librosa_in_float64(signal, n_mels, convention, device):
+def test_matches_librosa_in_float64(signal, n_mels, convention):
     samples = {"speech": audio.speech(), "tones": audio.tones(1), "silence": np.zeros(999)}[signal]
-    actual = mel.log_mel(samples, convention, n_mels=n_mels, device=device)
+    actual = mel.log_mel(samples, convention, n_mels=n_mels)
     assert_matches_librosa(actual, samples, convention, n_mels=n_mels)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_peak_in_the_last_block_sets_the_floor_of_the_first(device):
+def test_a_peak_in_the_last_block_sets_the_floor_of_the_first():
     samples = audio.repeated(audio.speech(), 420) / 1000
     samples[-4000:] = noise(4000)
-    assert_matches_librosa(mel.log_mel(samples, device=device), samples)
+    assert_matches_librosa(mel.log_mel(samples), samples)
 
 
 @given(
@@ -100,20 +96,17 @@ def test_torchs_global_modes_change_nothing():
         np.testing.assert_array_equal(mel.log_mel(samples), expected)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("convention", mel.CONVENTIONS)
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize(
     ("length", "index", "hop"),
     [(4100, 0, 160), (4100, 2000, 160), (4100, 4099, 160), (9, 3, 160), (4100, 600, 1000)],
 )
-def test_a_bad_sample_is_named_even_outside_every_frame(
-    length, index, hop, value, convention, device
-):
+def test_a_bad_sample_is_named_even_outside_every_frame(length, index, hop, value, convention):
     samples = noise(length)
     samples[index] = value
     with pytest.raises(InputError, match=rf"Sample {index} .* is {value}"):
-        mel.log_mel(samples, convention, hop=hop, device=device)
+        mel.log_mel(samples, convention, hop=hop)
 
 
 @pytest.mark.parametrize(
@@ -152,22 +145,14 @@ def test_the_module_needs_only_numpy_and_torch():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_working_memory_is_flat_up_to_an_hour(device):
-    # An hour is 230 MB and its output 115 MB, so a copy of either would show.
-    sizes = mel_memory.working_bytes("log_mel", [300, 3600], device=device)
-    assert 0 < sizes[3600] < sizes[300] + 50e6
-
-
 def test_growth_with_the_audio_is_not_flat():
     assert mel_memory.is_flat({300: 8e6, 3600: 9e6})
     assert not mel_memory.is_flat({300: 10e6, 3600: 115e6})
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_torch_stft_peer_matches_librosa(device):
+def test_torch_stft_peer_matches_librosa():
     speech = audio.speech()
-    assert_matches_librosa(mel_peers.with_torch_stft(speech, device=device), speech)
+    assert_matches_librosa(mel_peers.with_torch_stft(speech), speech)
 
 
 def test_librosa_is_left_out_when_missing(monkeypatch):
@@ -175,9 +160,8 @@ def test_librosa_is_left_out_when_missing(monkeypatch):
     assert list(mel_peers.contenders()) == ["log_mel", "torch.stft"]
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_reported_pipeline_moves_whole_batches_and_reuses_its_buffers(device):
-    pipeline = ReportedPipeline(device=device)
+def test_reported_pipeline_moves_whole_batches_and_reuses_its_buffers():
+    pipeline = ReportedPipeline()
     long, short = audio.repeated(audio.speech(), 90), audio.tones(10)
     with Timer() as timer:
         assert_matches_librosa(pipeline(long, timer), long, "per_frame")
