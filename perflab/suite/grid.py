@@ -13,6 +13,7 @@ import yaml
 from perflab.errors import InputError
 
 _MOST_BYTES = 100_000
+_MOST_DEPTH = 10
 _EXAMPLE = "A grid looks like this:\n  notebooks: [stft]\n  parameters:\n    batch: [4, 16]"
 
 
@@ -29,14 +30,19 @@ def read(path: Path) -> Grid:
         raise InputError(f"{path} is over the limit of 100 kB for a grid.")
     try:
         return _parse(path.read_bytes())
-    except (yaml.YAMLError, RecursionError) as error:
+    except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {error}") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
 def _parse(data: bytes) -> Grid:
+    depth = 0
     for event in yaml.parse(data, yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > _MOST_DEPTH:
+            raise _mistake(event, f"values nest more than {_MOST_DEPTH} deep.")
         if isinstance(event, yaml.AliasEvent):  # a few of them can expand to gigabytes
             raise _mistake(event, "aliases are not supported. Write the values out.")
     root = yaml.compose(data, yaml.SafeLoader)

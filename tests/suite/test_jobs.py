@@ -102,7 +102,7 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, encoding, newline
         ("parameters:\n  n:", "n has no values"),
         ("parameters:\n  n: [1", "not valid YAML"),
         ("parameters:\n  n: &a [1]\n  m: *a", "aliases are not supported"),
-        ("parameters:\n  n: " + "[" * 5000, "not valid YAML"),
+        ("parameters:\n  n: " + "[" * 5000, "nest more than 10 deep"),
         ("#" * 200_000, "over the limit of 100 kB"),
         ("\0", "not valid YAML"),
     ],
