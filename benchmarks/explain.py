@@ -9,13 +9,14 @@ import statistics
 import time
 from pathlib import Path
 
-from perflab import display
+from perflab import display, suite
 from perflab.diagnose import explain
 
 CASES = runpy.run_path(str(Path(__file__).parents[1] / "tests/diagnose/held_out.py"))["CASES"]
 
 
 def main() -> None:
+    suite.start("quick", "cpu")
     right: dict[bool, list[bool]] = {True: [], False: []}
     mistakes, times_s, unchecked = [], [], 0
     for name, (cause, make) in CASES.items():

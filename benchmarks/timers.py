@@ -45,15 +45,16 @@ def by_every_tool(setup: str, statement: str) -> list[str]:
     """Each tool gets the statement as a user would first write it, with no wait added."""
     names: dict[str, Any] = {}
     exec(setup, names)
-    ours = perflab.measure(eval(f"lambda: {statement}", names), budget_s=0.5).median_s
+    call = eval(f"lambda: {statement}", names)
+    ours = perflab.measure(call, budget_s=0.5).median_s
     timer = timeit.Timer(statement, globals=names)
     number = timer.autorange()[0] if "jax" not in setup else 10
     plain = statistics.median(timer.repeat(3, number)) / number
-    jax.block_until_ready(jax.live_arrays())
+    jax.block_until_ready(call())  # the next tool must not inherit a full queue
     in_torch = torch.utils.benchmark.Timer(
         statement, globals=names, num_threads=torch.get_num_threads()
     ).timeit(number)
-    jax.block_until_ready(jax.live_arrays())
+    jax.block_until_ready(call())
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "result.json"))
         options = ["-p2", "-n3", f"-l{number}", "--copy-env", "-o", path, "-s", setup, statement]
