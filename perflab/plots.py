@@ -53,7 +53,7 @@ def panels(*titles: str, height: float = 3.2, share_y: bool = False) -> list[Axe
         squeeze=False,
     )
     for ax, title in zip(grid[0], titles, strict=True):
-        wrapped = textwrap.fill(title, 70 if len(titles) == 1 else 44)
+        wrapped = textwrap.fill(title, 70 if len(titles) == 1 else 47)
         ax.set_title(_literal(wrapped), loc="left", fontsize=10, fontweight="bold")
         ax.set_prop_cycle(color=COLOURS)
         ax.spines[["top", "right"]].set_visible(False)

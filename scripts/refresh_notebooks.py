@@ -19,6 +19,13 @@ def without_local_paths(text: str) -> str:
     return anonymise(text.replace(f"{CHECKOUT}/", ""))
 
 
+def is_plugin_noise(output: nbformat.NotebookNode) -> bool:
+    """What the cross extra logs as JAX starts, which a reader without it would never see."""
+    phrases = ("absl::InitializeLog", "Could not find cuda drivers", "cuda_plugin_extension")
+    lines = output.text.splitlines() if output.get("name") == "stderr" else []
+    return bool(lines) and all(any(phrase in line for phrase in phrases) for line in lines)
+
+
 def store(executed: Path, target: Path) -> None:
     document = catalog.read(executed)
     document.cells = [c for c in document.cells if "injected-parameters" not in c.metadata.tags]
@@ -27,6 +34,7 @@ def store(executed: Path, target: Path) -> None:
         cell.metadata = {"tags": cell.metadata.tags} if cell.metadata.tags else {}
     for count, cell in enumerate((c for c in document.cells if c.cell_type == "code"), 1):
         cell.execution_count = count
+        cell.outputs = [output for output in cell.outputs if not is_plugin_noise(output)]
         for output in cell.outputs:
             if "execution_count" in output:
                 output.execution_count = count

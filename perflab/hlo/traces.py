@@ -36,8 +36,8 @@ def record(run: Callable[[], object]) -> Any:
         return profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
 
 
-def spans(trace: Any, module_name: str) -> list[Span]:
-    """The runs of one module's instructions: on the devices if there are any, else on the host."""
+def spans(trace: Any, module_name: str | None = None) -> list[Span]:
+    """The instructions that ran, of one module or all: on the devices if any, else on the host."""
     planes = list(trace.planes)
     with warnings.catch_warnings():
         # jaxlib's iterator types lack a __module__, which Python reports on their first use.
@@ -46,7 +46,7 @@ def spans(trace: Any, module_name: str) -> list[Span]:
         return list(_spans(devices, module_name)) or list(_spans(planes, module_name))
 
 
-def _spans(planes: Iterable[Any], module_name: str) -> Iterator[Span]:
+def _spans(planes: Iterable[Any], module_name: str | None) -> Iterator[Span]:
     # On a CPU, the event of an instruction that uses the thread pool covers only its launch.
     # A second event, "end: NAME", marks its completion, and shares an id with the first.
     launches: list[tuple[object, Span]] = []
@@ -62,7 +62,10 @@ def _spans(planes: Iterable[Any], module_name: str) -> Iterator[Span]:
                 stats = dict(event.stats)
                 if name.startswith("end: "):
                     completions[stats.get("_c", name)] = event.start_ns
-                elif "hlo_op" in stats and stats.get("hlo_module", module_name) == module_name:
+                elif "hlo_op" in stats and module_name in (
+                    None,
+                    stats.get("hlo_module", module_name),
+                ):
                     span = Span(str(stats["hlo_op"]), event.start_ns, event.end_ns)
                     launches.append((stats.get("_p"), span))
     for key, span in launches:

@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
-from unittest.mock import ANY
 
 import numpy as np
 
@@ -159,7 +158,7 @@ def dispatch_overhead(subject: Subject) -> Iterator[Finding]:
 
 def _time_in_kernels_s(subject: Subject) -> float:
     ready = subject.call.prepare()
-    spans = traces.spans(traces.record(lambda: wait(ready())), ANY)
+    spans = traces.spans(traces.record(lambda: wait(ready())))
     # The slowest hundredth of a kernel's runs is put down to the scheduler.
     by_name = defaultdict(list)
     for span in spans:
