@@ -125,8 +125,10 @@ def _sparse_filter(band: torch.Tensor, *, adjoint: bool) -> torch.Tensor:
     else:
         indices, shape = (output, j * nlat + i), (nlat * HATS, nlon * nlat)
     values = band[k, t, s, j]
-    coo = torch.sparse_coo_tensor(torch.stack(indices), values, shape, check_invariants=True)
     with warnings.catch_warnings():
+        # torch 2.11 says so even when the check is asked for.
+        warnings.filterwarnings("ignore", "Sparse invariant checks are implicitly disabled")
+        coo = torch.sparse_coo_tensor(torch.stack(indices), values, shape, check_invariants=True)
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
         csr = coo.to_sparse_csr()
         # MKL takes 32-bit indices, and torch would otherwise convert them for every product.
