@@ -109,6 +109,8 @@ def _print_outcome(outcome: "Outcome") -> None:
     _say(f"\n{outcome.title}: {outcome.status}{took}")
     for claim in outcome.claims:
         _say(f"  {claim.verdict:<14}  {claim.statement}")
+    for warning in outcome.warnings:
+        _say(f"  Warning: {warning}")
     if outcome.error:
         _say(f"  {outcome.error}")
 

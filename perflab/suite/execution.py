@@ -1,6 +1,7 @@
 """Executing one notebook with papermill, and reading its outcome from what it left."""
 
 import math
+import os
 import re
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import CellTimeoutError, DeadKernelError
 
-from perflab.suite import catalog, report, settings, summary
+from perflab.suite import catalog, load, report, settings, summary
 from perflab.suite.claims import MIME_TYPE, Claim
 from perflab.suite.jobs import Job, uses_setting
 from perflab.suite.summary import Outcome
@@ -25,15 +26,16 @@ Progress = Callable[[str], None]
 
 def execute(job: Job, folder: Path, timeout_s: float, progress: Progress) -> Outcome:
     """Write `NAME.ipynb` and its HTML to the folder. A failure is an outcome, not an error."""
-    notebook, start = job.notebook, time.monotonic()
+    notebook, before = job.notebook, load.read()
     path = (folder / f"{notebook.name}.ipynb").absolute()
     parameters, crash = {**notebook.defaults, **job.overrides}, None
     try:
         resolved = _resolved_settings(job, parameters)
         parameters |= resolved
-        _run_papermill(job, job.overrides | resolved, path, start + timeout_s, progress)
+        _run_papermill(job, job.overrides | resolved, path, before.wall_s + timeout_s, progress)
     except Exception as error:  # whatever it was, the other notebooks should still run
         crash = error
+    after = load.read()
 
     document = catalog.read(path) if path.exists() else nbformat.v4.new_notebook()
     cells = [cell for cell in document.cells if cell.cell_type == "code" and cell.source.strip()]
@@ -51,7 +53,8 @@ def execute(job: Job, folder: Path, timeout_s: float, progress: Progress) -> Out
         claims=_claims(cells),
         error=problem,
         failed_cell=failed_cell,
-        duration_s=round(time.monotonic() - start, 1),
+        duration_s=round(after.wall_s - before.wall_s, 1),
+        warnings=load.warnings(before, after, os.cpu_count() or 1),
         swept=job.swept,
     )
 

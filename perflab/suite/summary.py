@@ -28,6 +28,7 @@ class Outcome:
     error: str | None = None
     failed_cell: int | None = None  # counting the code cells as they ran, from 1
     duration_s: float | None = None
+    warnings: list[str] = field(default_factory=list)
     folder: str = "."  # where its files are, from the summary's own folder
     swept: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, Any] | None = None  # in a sweep, whose jobs may run on other machines

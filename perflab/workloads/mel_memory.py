@@ -6,7 +6,6 @@ import resource
 import subprocess
 import sys
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -44,13 +43,15 @@ def is_flat(sizes: dict[int, int]) -> bool:
 
 def _measure(contender: str, lengths_s: list[int], n_mels: int, device: str) -> list[int]:
     function = mel_peers.contenders(n_mels=n_mels, device=device)[contender]
-    noise = partial(np.random.default_rng(0).random, dtype=np.float32)
-    function(noise(SAMPLE_RATE))  # loads the libraries' code and starts their threads
+    rng = np.random.default_rng(0)
+    function(
+        rng.random(SAMPLE_RATE, np.float32)
+    )  # loads the libraries' code and starts their threads
     on_gpu = device != "cpu"
     before = torch.cuda.memory_allocated() if on_gpu else psutil.Process().memory_info().rss
     sizes = []
     for length_s in lengths_s:  # rising, so each peak replaces the one before
-        samples = noise(length_s * SAMPLE_RATE)
+        samples = rng.random(length_s * SAMPLE_RATE, np.float32)
         output_bytes = function(samples).nbytes
         peak = torch.cuda.max_memory_allocated() if on_gpu else _peak_rss() - samples.nbytes
         sizes.append(peak - before - output_bytes)

@@ -30,6 +30,7 @@ def test_runs_stand_side_by_side(tmp_path):
     [row] = [row for row in page.split("<tr>") if "A made-up claim" in row]
     assert row.index("2.5× (2.25 to 2.75)") < row.index("2.6×") < row.index("7.5×")
     assert row.count("7.5×") == 1
+    assert page.count("Other work ran.") == 2
     assert "<td>Sample CPU / Other CPU</td><td>Big / Other CPU</td>" in page
     assert main(["report", str(SAMPLE), "--out", str(tmp_path / "both")]) == 2
 
