@@ -137,6 +137,19 @@ def threads() -> dict[str, int]:
     return counts
 
 
+def peak_host_bytes() -> int:
+    """The most resident memory that this process has held."""
+    import resource
+
+    # Linux's ru_maxrss starts from the peak of the parent process, so it comes second.
+    with suppress(OSError):
+        for line in Path("/proc/self/status").read_text().splitlines():
+            if line.startswith("VmHWM:"):
+                return int(line.split()[1]) * 1024
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
 def git_state(folder: Path) -> GitState | None:
     """The commit that a folder is at, or None outside a repository."""
     git = ("git", "--no-optional-locks", "-C", str(folder))

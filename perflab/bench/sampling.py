@@ -69,7 +69,7 @@ class Sampler:
             "regions": {p: tuple(samples.get(p, ()) for samples in self._rounds) for p in paths},
             "first_call_s": self._first_call_s,
             "yardstick_s": fmean(self._yardsticks_s) if self._yardsticks_s else None,
-            "peak_host_bytes": _peak_host_bytes(),
+            "peak_host_bytes": environment.peak_host_bytes(),
             "peak_device_bytes": _peak_device_bytes() if self._device == "cuda" else None,
         }
 
@@ -111,18 +111,6 @@ def _reset_peaks() -> None:
         Path("/proc/self/clear_refs").write_text("5")  # Linux's code for "reset the peak"
     if cuda := _torch_cuda():
         cuda.reset_peak_memory_stats()
-
-
-def _peak_host_bytes() -> int:
-    import resource
-
-    # Linux's ru_maxrss starts from the peak of the parent process, so it comes second.
-    with suppress(OSError):
-        for line in Path("/proc/self/status").read_text().splitlines():
-            if line.startswith("VmHWM:"):
-                return int(line.split()[1]) * 1024
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def _peak_device_bytes() -> int | None:

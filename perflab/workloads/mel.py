@@ -10,6 +10,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from perflab.errors import InputError
+from perflab.workloads.windows import hann
 
 SAMPLE_RATE = 16_000
 N_FFT, HOP = 400, 160
@@ -130,11 +131,6 @@ def _tables(n_mels: int, n_fft: int, device: torch.device) -> tuple[torch.Tensor
         bins = slice(used[0], used[-1] + 1) if used.size else slice(0, 1)
         bands.append((mels, bins, torch.tensor(weights[mels, bins], device=device)))
     return torch.tensor(hann(n_fft), dtype=torch.float32, device=device), bands
-
-
-def hann(n_fft: int = N_FFT) -> NDArray[np.float64]:
-    """The periodic Hann window."""
-    return np.hanning(n_fft + 1)[:-1] if n_fft > 1 else np.ones(1)
 
 
 def filterbank(n_mels: int = 80, n_fft: int = N_FFT) -> NDArray[np.float64]:

@@ -2,16 +2,15 @@
 
 import json
 import os
-import resource
 import subprocess
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import psutil
 import torch
 
+from perflab.environment import peak_host_bytes
 from perflab.workloads import mel_peers
 from perflab.workloads.mel import SAMPLE_RATE
 
@@ -53,16 +52,10 @@ def _measure(contender: str, lengths_s: list[int], n_mels: int, device: str) -> 
     for length_s in lengths_s:  # rising, so each peak replaces the one before
         samples = rng.random(length_s * SAMPLE_RATE, np.float32)
         output_bytes = function(samples).nbytes
-        peak = torch.cuda.max_memory_allocated() if on_gpu else _peak_rss() - samples.nbytes
+        peak = torch.cuda.max_memory_allocated() if on_gpu else peak_host_bytes() - samples.nbytes
         sizes.append(peak - before - output_bytes)
         del samples
     return sizes
-
-
-def _peak_rss() -> int:
-    if sys.platform == "linux":  # where getrusage would inherit the parent's peak
-        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 if __name__ == "__main__":

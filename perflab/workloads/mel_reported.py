@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from perflab.timing.nested import Timer
 from perflab.workloads import mel
 from perflab.workloads.mel import HOP, N_FFT
+from perflab.workloads.windows import hann
 
 BINS = N_FFT // 2 + 1
 
@@ -24,7 +25,7 @@ class ReportedPipeline:
         self.batch = min(8192, max(1, 64 * 2**20 // (16 * N_FFT + 8 * n_mels)))
         self.uploaded_bytes = self.downloaded_bytes = 0  # by the latest call
         pinned = self.device.type == "cuda"
-        self._window = torch.from_numpy(mel.hann())
+        self._window = torch.from_numpy(hann(mel.N_FFT))
         self._filters = torch.tensor(mel.filterbank(n_mels).T, device=self.device)
         self._staged = torch.zeros(self.batch, N_FFT, dtype=torch.complex128, pin_memory=pinned)
         self._received = torch.zeros(self.batch, n_mels, dtype=torch.float64, pin_memory=pinned)

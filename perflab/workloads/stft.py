@@ -11,17 +11,13 @@ import numpy as np
 from jax import lax
 
 from perflab.errors import InputError
+from perflab.workloads.windows import hann
 
 TILE_SAMPLES = 1 << 18  # 1 MiB of frames, so that a tile and its spectra stay in the cache
 _LOOP_FROM = 512  # samples in a frame; see _tiled
 
 _slice = partial(lax.dynamic_slice, allow_negative_indices=False)
 _update = partial(lax.dynamic_update_slice, allow_negative_indices=False)
-
-
-def hann(n_fft: int) -> np.ndarray:
-    """The periodic Hann window, in float64."""
-    return np.hanning(n_fft + 1)[:-1] if n_fft > 1 else np.ones(1)
 
 
 @partial(jax.jit, static_argnames=("n_fft", "hop"))

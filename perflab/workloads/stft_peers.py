@@ -14,7 +14,8 @@ import scipy.fft
 import torch
 from jax import lax
 
-from perflab.workloads.stft import hann, tile_frames
+from perflab.workloads.stft import tile_frames
+from perflab.workloads.windows import hann
 
 REPORT = "https://github.com/jax-ml/jax/issues/28614"
 _jit = partial(jax.jit, static_argnames=("n_fft", "hop"))
